@@ -1,0 +1,28 @@
+"""Multi-agent reinforcement learning that feels like Keras."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["MultiAgentTrainer", "Policy", "__version__"]
+
+if TYPE_CHECKING:
+    from keras_marl.policy import Policy
+    from keras_marl.trainer import MultiAgentTrainer
+
+# Names load on first use, so that `keras-marl --help` does not wait for TensorFlow.
+_HOMES = {"MultiAgentTrainer": "trainer", "Policy": "policy"}
+_MODULES = ("algorithms", "callbacks", "communication", "envs", "models")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES]

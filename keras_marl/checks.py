@@ -1,0 +1,57 @@
+"""Checks of users' settings, with errors that name the setting and the remedy."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+def unknown(kind: str, name: Any, valid: Iterable[str]) -> str:
+    """The message for a name that is not among `valid`, with the nearest one."""
+    valid = list(valid)
+    nearest = difflib.get_close_matches(str(name).lower(), valid, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"Unknown {kind} {name!r}.{hint} Expected one of: {', '.join(valid) or '(none)'}."
+
+
+def choice(name: str, value: Any, valid: Iterable[str]) -> str:
+    valid = list(valid)
+    if value not in valid:
+        raise ValueError(unknown(f"`{name}`", value, valid))
+    return str(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"`{name}` must be True or False. Received: {value!r}.")
+    return bool(value)
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """A whole number of at least `minimum`; `1e6` counts as whole."""
+    if not _is_finite(value) or value != int(value) or value < minimum:
+        raise ValueError(
+            f"`{name}` must be a whole number of at least {minimum}. Received: {value!r}."
+        )
+    return int(value)
+
+
+def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
+    """A finite number from `low` to `high`, both included."""
+    if not _is_finite(value) or not low <= value <= high:
+        bounds = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise ValueError(f"`{name}` must be a number {bounds}. Received: {value!r}.")
+    return float(value)
+
+
+def positive(name: str, value: Any, high: float = math.inf) -> float:
+    """A finite number above zero, up to `high`."""
+    if not _is_finite(value) or not 0 < value <= high:
+        limit = "" if high == math.inf else f" and at most {high:g}"
+        raise ValueError(f"`{name}` must be a number above 0{limit}. Received: {value!r}.")
+    return float(value)
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)

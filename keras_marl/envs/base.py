@@ -1,0 +1,92 @@
+"""The contract of an env that is compiled into the training program."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from gymnasium import spaces
+
+from keras_marl.types import Tensor
+
+if TYPE_CHECKING:
+    from keras_marl.backend import Random
+
+State = dict[str, Tensor]
+
+
+class Transition(NamedTuple):
+    """What `CompiledEnv.step` returns."""
+
+    state: State
+    rewards: Tensor  # [env, agent]
+    terminated: Tensor = None  # bool [env]: the episode is over; time limits do not belong here
+    metrics: Mapping[str, Tensor] | None = None  # [env] for each name in `CompiledEnv.metrics`
+
+
+class CompiledEnv(abc.ABC):
+    """Base class for an env written in `keras.ops`, which steps many episodes at once.
+
+    The methods are pure functions of a state: a dict of tensors whose first axis is the env.
+    They draw from the `random` that they are given (`uniform`, `normal`, `bernoulli`,
+    `integers`) and keep nothing in `self`. Resets and the time limit are handled outside.
+
+    Attributes:
+        possible_agents: The agents' names, in the order of the agent axis.
+        max_episode_length: Steps after which an episode is truncated, or `None`.
+        teams: The sides, from name to agents. By default all agents are one team.
+        metrics: For each metric that `step` reports, how an episode's values become one:
+            `"sum"`, `"mean"` or `"last"`.
+        entities: `(own, each)` if an observation is `own` numbers followed by any count of
+            interchangeable entities of `each` numbers, for attention networks.
+    """
+
+    possible_agents: Sequence[str]
+    max_episode_length: int | None = None
+    teams: Mapping[str, Sequence[str]] = {}
+    metrics: Mapping[str, str] = {}
+    entities: tuple[int, int] | None = None
+
+    @abc.abstractmethod
+    def observation_space(self, agent: str) -> spaces.Space:
+        """The agent's observation space."""
+
+    @abc.abstractmethod
+    def action_space(self, agent: str) -> spaces.Space:
+        """The agent's action space."""
+
+    @abc.abstractmethod
+    def reset(self, num_envs: int, random: "Random") -> State:
+        """The first state of `num_envs` episodes."""
+
+    @abc.abstractmethod
+    def step(self, state: State, actions: Tensor, random: "Random") -> Transition:
+        """Advances every episode by one step.
+
+        `actions` is int32 `[env, agent]` if all agents' spaces are Discrete, int32
+        `[env, agent, part]` if all are discrete, and else float32 `[env, agent, number]`, padded
+        to the widest agent. Discrete actions count from zero. Ignore those of agents not alive.
+        """
+
+    @abc.abstractmethod
+    def observe(self, state: State) -> Tensor | Sequence[Tensor]:
+        """Flat observations: `[env, agent, size]`, or a list with `[env, size]` for each agent."""
+
+    def alive(self, state: State) -> Tensor:
+        """Optional: bool `[env, agent]`. An agent that stops being alive has terminated."""
+        return None
+
+    def legal_actions(self, state: State) -> Tensor:
+        """Optional: bool `[env, agent, action]`, the parts of a MultiDiscrete side by side."""
+        return None
+
+    def central_state(self, state: State) -> Tensor:
+        """Optional: what central critics see, `[env, size]` or `[env, agent, size]`."""
+        return None
+
+    def senders(self, state: State) -> Tensor:
+        """Optional: int `[env, agent, slot]`, the agent heard in each slot, or -1 for nobody."""
+        return None
+
+    def positions(self, state: State) -> Tensor:
+        """Optional: `[env, agent, dimension]`, for a communication radius."""
+        return None

@@ -1,0 +1,179 @@
+"""Runs a compiled env: time limits, resets and masks, the same for every env."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from keras import ops
+
+from keras_marl import backend, checks
+from keras_marl.backend import Random
+from keras_marl.envs.base import CompiledEnv, State, Transition
+from keras_marl.spaces import ActionLayout, ObservationLayout
+from keras_marl.tensors import pad_to, where
+from keras_marl.types import EnvSpec, Outcome, Tensor, View, tree_map
+
+
+class Simulation(NamedTuple):
+    """Running episodes."""
+
+    state: State
+    age: Tensor  # int32 [env]: steps since the reset
+    view: View
+
+
+class Simulator:
+    """Pure functions that start and step a batch of episodes of `env`."""
+
+    def __init__(self, env: CompiledEnv, max_episode_length: int | None = None) -> None:
+        self.env = env
+        limits = [n for n in (env.max_episode_length, max_episode_length) if n is not None]
+        self.limit = min(limits, default=None)
+        self.metrics = {
+            name: checks.choice(f"metrics[{name!r}]", reduction, ("sum", "mean", "last"))
+            for name, reduction in env.metrics.items()
+        }
+        self._agents = tuple(getattr(env, "possible_agents", ()))
+        if not self._agents or len(set(self._agents)) < len(self._agents):
+            raise ValueError(
+                f"{type(env).__name__}.possible_agents must list distinct names. "
+                f"Received: {list(self._agents)}."
+            )
+        self._observations = tuple(
+            ObservationLayout(env.observation_space(agent)) for agent in self._agents
+        )
+        self._actions = tuple(ActionLayout(env.action_space(agent)) for agent in self._agents)
+        view = backend.shapes_of(lambda key: self.start(2, Random(key)).view, backend.make_key(0))
+        self.spec = EnvSpec(
+            self._agents,
+            self._observations,
+            self._actions,
+            teams=tuple((name, tuple(agents)) for name, agents in env.teams.items()),
+            state_size=_last_size(view.state),
+            state_per_agent=view.state is not None and view.state.shape[1] > 1,
+            masked=view.legal is not None,
+            has_graph=view.senders is not None,
+            sender_slots=_last_size(view.senders),
+            position_size=_last_size(view.positions),
+            entities=env.entities,
+        )
+
+    def start(self, num_envs: int, random: Random) -> Simulation:
+        state = tree_map(ops.convert_to_tensor, self.env.reset(num_envs, random))
+        fresh = ops.ones((num_envs, len(self._agents)), "bool")
+        return Simulation(state, ops.zeros((num_envs,), "int32"), self._view(state, fresh))
+
+    def step(
+        self, simulation: Simulation, numbers: Tensor, random: Random
+    ) -> tuple[Outcome, Simulation]:
+        """Steps every env with action numbers `[env, agent, width]`, and resets those that end."""
+        before = simulation.view
+        num_envs = before.alive.shape[0]
+        transition = Transition(*self.env.step(simulation.state, self._format(numbers), random))
+        self._expect("the rewards of step", transition.rewards, before.alive.shape)
+        over = ops.zeros((num_envs,), "bool")
+        if transition.terminated is not None:
+            over = ops.cast(self._expect("`terminated`", transition.terminated, over.shape), "bool")
+        age = simulation.age + 1
+        done = over if self.limit is None else over | (age >= self.limit)
+
+        view = self._view(transition.state, before.fresh & ~before.alive, over)
+        terminated = before.alive & ~view.alive
+        reported = transition.metrics or {}
+        if set(reported) != set(self.metrics):
+            raise ValueError(
+                f"{type(self.env).__name__}.step reports the metrics {sorted(reported)}, but its "
+                f"`metrics` attribute declares {sorted(self.metrics)}. Make them agree."
+            )
+        outcome = Outcome(
+            view,
+            where(before.alive, ops.cast(transition.rewards, "float32")),
+            terminated,
+            before.alive & view.alive & done[:, None],
+            done,
+            {name: ops.cast(value, "float32") for name, value in reported.items()},
+        )
+        running = Simulation(transition.state, age, view._replace(fresh=view.fresh | terminated))
+
+        def restart() -> Simulation:
+            new = self.start(num_envs, random)
+            return tree_map(lambda start, old: where(done, start, old), new, running)
+
+        return outcome, backend.cond(ops.any(done), restart, running)
+
+    def _view(self, state: State, fresh: Tensor, over: Tensor = None) -> View:
+        env, shape = self.env, tuple(fresh.shape)
+        size = max(layout.size for layout in self._observations)
+        observations = env.observe(state)
+        if isinstance(observations, list | tuple):
+            for agent, layout, part in zip(self._agents, self._observations, observations):
+                self._expect(f"the observation of {agent!r}", part, (shape[0], layout.size))
+            observations = ops.stack([pad_to(part, size) for part in observations], axis=1)
+        self._expect("observations", observations, (*shape, size))
+
+        alive = env.alive(state)
+        alive = ops.ones(shape, "bool") if alive is None else ops.cast(alive, "bool")
+        self._expect("`alive`", alive, shape)
+        if over is not None:
+            alive = alive & ~over[:, None]
+        legal = _cast(env.legal_actions(state), "bool")
+        if legal is not None:
+            self._expect("legal actions", legal, (*shape, max(a.size for a in self._actions)))
+        central = _cast(env.central_state(state), "float32")
+        return View(
+            where(alive, ops.cast(observations, "float32")),
+            alive,
+            fresh,
+            legal,
+            central[:, None] if central is not None and len(central.shape) == 2 else central,
+            _cast(env.senders(state), "int32"),
+            _cast(env.positions(state), "float32"),
+        )
+
+    def _format(self, numbers: Tensor) -> Tensor:
+        if all(isinstance(layout.space, spaces.Discrete) for layout in self._actions):
+            return ops.cast(numbers[..., 0], "int32")
+        if all(layout.discrete for layout in self._actions):
+            return ops.cast(numbers, "int32")
+        return numbers
+
+    def _expect(self, what: str, value: Tensor, shape: Any) -> Tensor:
+        if tuple(value.shape) != tuple(shape):
+            raise ValueError(
+                f"{type(self.env).__name__}: expected {what} in shape {tuple(shape)}, with the "
+                f"env on the first axis. Received: {tuple(value.shape)}."
+            )
+        return value
+
+
+class SteppedSimulator:
+    """A compiled env as a `VectorEnv`, for when something else in the loop is Python."""
+
+    def __init__(self, simulator: Simulator, num_envs: int) -> None:
+        self.spec, self.metrics, self.num_envs = simulator.spec, simulator.metrics, num_envs
+        self._start = backend.compile(lambda key: simulator.start(num_envs, Random(key)))
+        self._step = backend.compile(
+            lambda simulation, numbers, key: simulator.step(simulation, numbers, Random(key))
+        )
+
+    def reset(self, seed: int) -> View:
+        self._seed, self._steps = seed, 0
+        self.simulation = self._start(backend.make_key(seed, 0))
+        return backend.to_numpy(self.simulation.view)
+
+    def step(self, numbers: np.ndarray) -> tuple[Outcome, View]:
+        self._steps += 1
+        key = backend.make_key(self._seed, self._steps)
+        outcome, self.simulation = self._step(self.simulation, numbers, key)
+        return backend.to_numpy((outcome, self.simulation.view))
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+
+def _cast(value: Tensor, dtype: str) -> Tensor:
+    return None if value is None else ops.cast(value, dtype)
+
+
+def _last_size(value: Tensor) -> int:
+    return 0 if value is None else value.shape[-1]
