@@ -1,0 +1,163 @@
+"""From whatever the user passed to running envs."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from keras_marl import checks
+from keras_marl.envs.adapters.describing import describe, describe_agents, read_reductions
+from keras_marl.envs.adapters.driver import Driver, layers
+from keras_marl.envs.adapters.groups import Group, GymnasiumVector, SeparateEnvs
+from keras_marl.envs.adapters.gym import SINGLE_AGENT, ListDriver, SingleDriver, parts_of
+from keras_marl.envs.adapters.petting_zoo import ParallelDriver, TurnDriver
+from keras_marl.envs.adapters.registered import find_factory
+from keras_marl.envs.adapters.smac import SmacDriver
+from keras_marl.envs.adapters.stepping import Stepper
+from keras_marl.envs.base import CompiledEnv
+from keras_marl.types import EnvSpec
+
+_EXPECTED = (
+    "Expected a PettingZoo, Gymnasium, gym, particle or SMAC env, a registered id, or a function "
+    "that returns an env."
+)
+
+
+def is_instance(source: Any) -> bool:
+    """Whether `source` is an env itself, and not an id, a class or a function that makes one."""
+    methods = (getattr(source, name, None) for name in ("reset", "step"))
+    return not isinstance(source, type) and all(map(callable, methods))
+
+
+def open_envs(source: Any, num_envs: int, max_episode_length: int | None = None) -> "PythonEnvs":
+    """Opens envs of any interface. They are reset to see what they give, but not stepped.
+
+    Args:
+        source: An env, a Gymnasium or PettingZoo id, or a callable that returns an env.
+        num_envs: How many to make. An env that is given, and a vector env, has its own number.
+        max_episode_length: Steps after which an episode is truncated.
+    """
+    num_envs = checks.count("num_envs", num_envs)
+    if max_episode_length is not None:
+        max_episode_length = checks.count("max_episode_length", max_episode_length)
+    if is_instance(source):
+        return PythonEnvs(source, None, max_episode_length)
+    factory = find_factory(source) if isinstance(source, str) else source
+    _require_factory(factory)
+    with contextlib.ExitStack() as on_error:
+        first = factory()
+        on_error.callback(_close, first)
+        envs = PythonEnvs(first, factory, max_episode_length)
+        on_error.pop_all()
+        on_error.callback(envs.close)
+        envs.grow(num_envs)
+        on_error.pop_all()
+    return envs
+
+
+class PythonEnvs(Stepper):
+    """The `VectorEnv` over envs that are written in Python.
+
+    Attributes:
+        envs: The env objects.
+        fixed: Whether their number cannot change, as with an instance or a vector env.
+    """
+
+    def __init__(self, first: Any, factory: Callable[[], Any] | None, limit: int | None) -> None:
+        self.envs, self._factory, self._closed = [first], factory, False
+        self._drivers: list[Driver] = []
+        group: Group
+        metrics = read_reductions(first)
+        if hasattr(first, "num_envs") and hasattr(first, "single_action_space"):
+            group = GymnasiumVector(first, time_limited=limit is not None)
+            declared = {SINGLE_AGENT: (first.single_observation_space, first.single_action_space)}
+            spec = describe_agents(first, declared, next(group.reset(0)))
+            spec = dataclasses.replace(spec, single_agent=True)
+        else:
+            driver, spec = _inspect(first)
+            self._drivers.append(driver)
+            group, metrics = SeparateEnvs(self._drivers), {**driver.metrics, **metrics}
+        self.fixed = factory is None or not self._drivers
+        super().__init__(group, spec, metrics, limit)
+
+    def grow(self, num_envs: int) -> None:
+        """Makes envs until there are `num_envs`, unless the number is fixed. `reset` is next."""
+        while self._factory and not self.fixed and self.num_envs < num_envs:
+            env = self._factory()
+            known = {id(layer) for other in self.envs for layer in layers(other)}
+            if any(id(layer) in known for layer in layers(env)):
+                raise ValueError(
+                    "The function returned the same env twice, so the envs would step each "
+                    "other. Make a new env in each call, or pass the env itself."
+                )
+            self.envs.append(env)
+            driver, spec = _inspect(env)
+            if differences := [k for k, v in vars(spec).items() if v != getattr(self.spec, k)]:
+                raise ValueError(
+                    f"The function returned envs that differ in their {', '.join(differences)}. "
+                    "All envs must have the same agents and spaces."
+                )
+            self._drivers.append(driver)
+
+    def close(self, everything: bool = False) -> None:
+        """Closes the envs that were made here; with `everything`, also one that was given."""
+        if not self._closed and (everything or self._factory):
+            self._closed = True
+            # Each is closed even if another raises.
+            with contextlib.ExitStack() as stack:
+                for env in self.envs:
+                    stack.callback(_close, env)
+
+
+def _inspect(env: Any) -> tuple[Driver, EnvSpec]:
+    driver = _recognise(env)(env)
+    return driver, describe(driver, next(SeparateEnvs([driver]).reset(0)))
+
+
+def _recognise(env: Any) -> type[Driver]:
+    def has(*names: str) -> bool:
+        return all(hasattr(env, name) for name in names)
+
+    if isinstance(env, CompiledEnv):
+        raise ValueError(
+            f"{type(env).__name__} is a compiled env, which runs many episodes by itself. "
+            "Pass the env, not a function that returns it."
+        )
+    if not is_instance(env):
+        raise ValueError(f"The function returned {env!r}, which is not an env. {_EXPECTED}")
+    if has("get_obs", "get_avail_agent_actions"):
+        return SmacDriver
+    action_space = getattr(env, "action_space", None)
+    if callable(action_space) or (action_space is None and has("action_spaces")):
+        return (
+            TurnDriver
+            if has("observe") and (has("last") or has("agent_selection"))
+            else ParallelDriver
+        )
+    if action_space is not None and has("observation_space"):
+        return ListDriver if parts_of(action_space) else SingleDriver
+    raise ValueError(
+        f"{type(env).__name__} has `reset` and `step`, but needs `observation_space` and "
+        f"`action_space` too. {_EXPECTED}"
+    )
+
+
+def _require_factory(factory: Any) -> None:
+    if not callable(factory):
+        hint = " Pass the module's `parallel_env` or `env`." if inspect.ismodule(factory) else ""
+        raise ValueError(f"{_EXPECTED} Received: {factory!r}.{hint}")
+    try:
+        inspect.signature(factory).bind()
+    except TypeError as error:
+        raise ValueError(
+            f"A function or class that makes envs is called without arguments, but {factory!r} "
+            f"is {error}. Pass a lambda that supplies it."
+        ) from None
+    except ValueError:
+        pass  # Extension types may have no signature.
+
+
+def _close(env: Any) -> None:
+    if callable(getattr(env, "close", None)):
+        env.close()

@@ -1,0 +1,244 @@
+"""From an env's own observations and infos to the arrays of a `View`."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from keras_marl import checks
+from keras_marl.envs.adapters.driver import Agent
+from keras_marl.envs.adapters.gym import split_info
+from keras_marl.spaces import ActionLayout
+from keras_marl.types import EnvSpec, View
+
+MASK = "action_mask"
+LISTS = (list, tuple, set, frozenset, np.ndarray)
+
+
+class _Indices(dict[Agent, int]):
+    """Finds agents whose names are not strings too, and explains those that it cannot find."""
+
+    def __missing__(self, agent: Agent) -> int:
+        if str(agent) not in self:
+            raise ValueError(
+                f"{checks.unknown('agent', agent, self)} An env must list every agent that can "
+                "ever appear in `possible_agents`."
+            )
+        return self[str(agent)]
+
+
+class Reader:
+    """Fills views for the agents of `spec`."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        self.spec = spec
+        self.indices = _Indices({agent: index for index, agent in enumerate(spec.agents)})
+        # An array of a Box's own shape is copied straight in, which is most of the speed.
+        self._shapes = [
+            layout.space.shape if isinstance(layout.space, spaces.Box) else None
+            for layout in spec.observations
+        ]
+        self._size = spec.observation_size
+        sizes = np.array([layout.size for layout in spec.actions])
+        self._all_legal = np.arange(spec.action_size) < sizes[:, None]
+
+    def blank(self, num_envs: int, with_state: bool = False) -> View:
+        """A view in which nobody is alive or fresh."""
+        spec = self.spec
+        shape = (num_envs, len(spec.agents))
+        legal = state = senders = positions = None
+        if spec.masked:
+            legal = self._all_legal[None].repeat(num_envs, axis=0)
+        if with_state:
+            rows = shape[1] if spec.state_per_agent else 1
+            state = np.zeros((num_envs, rows, spec.state_size), np.float32)
+        if spec.has_graph:
+            senders = np.full((*shape, spec.sender_slots or shape[1]), -1, np.int32)
+        if spec.position_size:
+            positions = np.zeros((*shape, spec.position_size), np.float32)
+        observations = np.zeros((*shape, self._size), np.float32)
+        alive, fresh = np.zeros(shape, bool), np.zeros(shape, bool)
+        return View(observations, alive, fresh, legal, state, senders, positions)
+
+    def clear(self, view: View, env: int) -> None:
+        """Takes all agents out of one env's row."""
+        view.observations[env], view.alive[env] = 0.0, False
+        for array, empty in (
+            (view.legal, self._all_legal),
+            (view.senders, -1),
+            (view.positions, 0),
+        ):
+            if array is not None:
+                array[env] = empty
+
+    def write(
+        self, view: View, env: int, agents: Iterable[Agent], observations: Any, infos: Any
+    ) -> None:
+        """Puts `agents` into one env's row."""
+        rows, alive, spec = view.observations[env], view.alive[env], self.spec
+        for agent in agents:
+            index = self.indices[agent]
+            if agent not in observations:
+                raise ValueError(
+                    f"The env gave no observation for {agent!r}. Every agent that is present, or "
+                    "was just truncated, needs one."
+                )
+            observation, mask = observations[agent], None
+            if type(observation) is np.ndarray and observation.shape == self._shapes[index]:
+                rows[index, : observation.size] = observation.ravel()
+            else:
+                layout = spec.observations[index]
+                observation, mask = split_mask(observation, layout.space)
+                try:
+                    rows[index, : layout.size] = layout.flatten(observation)
+                except ValueError as error:
+                    raise ValueError(
+                        f"The observation of {agent!r} does not fit its space: {error}."
+                    ) from None
+            alive[index] = True
+            if (info := infos.get(agent)) and isinstance(info, Mapping):
+                mask = info.get(MASK) if mask is None else mask
+                self._write_links(view, env, agent, info)
+            if mask is not None:
+                self._write_mask(view, env, agent, mask)
+
+    def _write_mask(self, view: View, env: int, agent: Agent, mask: Any) -> None:
+        index = self.indices[agent]
+        layout = self.spec.actions[index]
+        if view.legal is None:
+            raise ValueError(
+                f"The env gave an action mask for {agent!r}, but none when it was first reset. "
+                "Give the mask at `reset` too."
+            )
+        legal = _flat_mask(mask, layout)
+        if legal is None:
+            raise ValueError(
+                f"The action mask of {agent!r} must hold a 0 or 1 for each discrete action of "
+                f"{layout.space}. Received: {mask!r}."
+            )
+        view.legal[env, index, : layout.size] = legal
+
+    def _write_links(self, view: View, env: int, agent: Agent, info: Mapping[str, Any]) -> None:
+        index, neighbors = self.indices[agent], info.get("neighbors")
+        if view.senders is not None and neighbors is not None:
+            senders = self._senders(agent, neighbors)
+            view.senders[env, index, : len(senders)] = senders
+        elif isinstance(neighbors, LISTS) and len(self.indices) > 1:
+            warnings.warn(
+                "The env gives `neighbors` in its infos, but gave none when it was first reset, "
+                "so they are not used. Give them at `reset` too.",
+                stacklevel=1,
+            )
+        if view.positions is not None and (position := info.get("position")) is not None:
+            numbers = as_floats(position)
+            if numbers is None or numbers.shape != (self.spec.position_size,):
+                raise ValueError(
+                    f"The position of {agent!r} must be {self.spec.position_size} numbers. "
+                    f"Received: {position!r}."
+                )
+            view.positions[env, index] = numbers
+
+    def _senders(self, agent: Agent, neighbors: Any) -> list[int]:
+        slots = self.spec.sender_slots
+        try:
+            if not isinstance(neighbors, LISTS):
+                raise TypeError("Give a list.")
+            senders = [-1 if name is None else self.indices[name] for name in neighbors]
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"The neighbors of {agent!r} must be names of agents. Received: {neighbors!r}. "
+                f"{error}"
+            ) from None
+        if not slots:
+            return sorted(set(senders) - {-1})
+        if len(senders) > slots:
+            raise ValueError(
+                f"{agent!r} has {len(senders)} neighbors, but the env's `neighbor_slots` is "
+                f"{slots}. Give at most one for each slot."
+            )
+        return senders
+
+    def find_not_finite(self, view: View, rewards: Any = None) -> tuple[int, str] | None:
+        """The first env with a NaN or an infinity, and the words for it."""
+        arrays = (view.observations, rewards, view.positions, view.state)
+        for what, array in zip(("observation", "reward", "position", "state"), arrays):
+            if array is not None and not np.isfinite(array).all():
+                place = tuple(np.argwhere(~np.isfinite(array))[0])
+                shared = what == "state" and not self.spec.state_per_agent
+                owner = "the env" if shared else repr(self.spec.agents[place[1]])
+                kind = "NaN" if np.isnan(array[place]) else "an infinity"
+                return int(place[0]), f"The {what} of {owner} holds {kind}; it must be finite."
+        return None
+
+
+# By identity, since hashing a spec takes longer than reading a view.
+_READERS: dict[int, Reader] = {}
+
+
+def read_view(spec: EnvSpec, observations: Any, infos: Any = None) -> View:
+    """The view of one env, with an env axis of 1 and nobody fresh.
+
+    Args:
+        spec: The env's spec.
+        observations: As the env gives them: a dict by agent, in which the agents left out are
+            not alive; a list in the agents' order; or one agent's plain observation.
+        infos: As the env gives them, if it has masks, neighbors or positions there.
+    """
+    reader = _READERS.get(id(spec))
+    if reader is None:
+        if len(_READERS) >= 64:
+            _READERS.clear()
+        reader = _READERS[id(spec)] = Reader(spec)
+    if spec.single_agent:
+        observations, infos = {spec.agents[0]: observations}, {spec.agents[0]: infos}
+    elif not isinstance(observations, Mapping):
+        listed = isinstance(observations, list | tuple) or np.ndim(observations) > 1
+        if not listed or len(observations) != len(spec.agents):
+            raise ValueError(
+                f"Expected observations as a dict by agent name, for {', '.join(spec.agents)}, "
+                f"or as a list with one for each. Received: {observations!r}."
+            )
+        observations, infos = dict(zip(spec.agents, observations)), split_info(spec.agents, infos)
+    if infos is not None and not isinstance(infos, Mapping):
+        raise ValueError(f"Expected infos as a dict by agent name. Received: {infos!r}.")
+    view = reader.blank(1)
+    reader.write(view, 0, observations, observations, infos or {})
+    if found := reader.find_not_finite(view):
+        raise ValueError(found[1])
+    return view
+
+
+def split_mask(observation: Any, space: Any) -> tuple[Any, Any]:
+    """An observation as `space`, which leaves the mask out, describes it, and the mask if any."""
+    if not isinstance(observation, Mapping) or MASK not in observation:
+        return observation, None
+    alone = len(observation) == 2 or not isinstance(space, spaces.Dict)
+    if alone and "observation" in observation:
+        return observation["observation"], observation[MASK]
+    return observation, observation[MASK]
+
+
+def as_floats(value: Any) -> np.ndarray | None:
+    """All numbers in nested dicts, lists and arrays as one vector; `None` if it holds others."""
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value, key=str)]
+    if value is None or isinstance(value, str):
+        return None
+    try:
+        return np.asarray(value, np.float32).ravel()
+    except (TypeError, ValueError):
+        parts: Any = [as_floats(part) for part in value] if isinstance(value, LISTS) else [None]
+    return None if any(part is None for part in parts) else np.concatenate(parts)
+
+
+def _flat_mask(mask: Any, layout: ActionLayout) -> np.ndarray | None:
+    flat = as_floats(mask)
+    if flat is None or not layout.discrete:
+        return None
+    if isinstance(layout.space, spaces.MultiBinary) and flat.size == layout.width:
+        # Gymnasium's form: 0 or 1 forces that value, and 2 leaves it free.
+        return np.stack([flat != 1, flat != 0], axis=-1).ravel()
+    legal = flat == 1
+    return legal if flat.size == layout.size and (flat == legal).all() else None

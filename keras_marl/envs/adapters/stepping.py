@@ -1,0 +1,169 @@
+"""Episodes, lives and arrays: the same for every interface."""
+
+import copy
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_marl.envs.adapters.driver import Agent, Moment
+from keras_marl.envs.adapters.groups import Group
+from keras_marl.envs.adapters.gym import OLD_TRUNCATION
+from keras_marl.envs.adapters.reading import Reader, as_floats
+from keras_marl.types import EnvSpec, Outcome, View
+
+_SCALARS = (float, int, np.floating, np.integer, np.bool_)
+
+
+class Stepper:
+    """Resets and steps a group of envs, which may be a slice of a larger set.
+
+    Attributes:
+        with_state: Whether views hold the env's state, which can cost as much as a step.
+    """
+
+    def __init__(
+        self, group: Group, spec: EnvSpec, metrics: Mapping[str, str], limit: int | None = None
+    ) -> None:
+        self.spec, self.metrics, self.with_state = spec, metrics, True
+        self._group, self._limit, self._reader = group, limit or math.inf, Reader(spec)
+        # Each env's newest moment; none before a reset, or after an error broke off a step.
+        self.moments: list[Moment] = []
+
+    @property
+    def num_envs(self) -> int:
+        return len(self._group)
+
+    def reset(self, seed: int) -> View:
+        """Starts a new episode in every env."""
+        self.moments, self._ages = [], [0] * self.num_envs
+        view, moments = self._blank(), []
+        for env, moment in enumerate(self._group.reset(seed)):
+            self._write(view, env, moment.acting, moment)
+            moments.append(moment)
+        view.fresh[:] = True
+        self._require_finite(view)
+        self.moments, self._unused = moments, view.fresh & ~view.alive
+        return view
+
+    def step(self, numbers: np.ndarray) -> tuple[Outcome, View]:
+        """Takes action numbers `[env, agent, action_width]`; gives the view to act on next too."""
+        actions = self._to_actions(np.asarray(numbers))
+        self.moments, view = [], self._blank()
+        view.fresh[:] = self._unused
+        shape = view.alive.shape
+        rewards, done = np.zeros(shape, np.float32), np.zeros(shape[0], bool)
+        terminated, truncated = np.zeros(shape, bool), np.zeros(shape, bool)
+        metrics = {name: np.full(shape[0], np.nan, np.float32) for name in self.metrics}
+        indices, moments, changed = self._reader.indices, [], []
+        idle = [not own for own in actions]
+        last = [age + 1 >= self._limit for age in self._ages]
+        for env, moment in enumerate(self._group.step(actions, last)):
+            moments.append(moment)
+            if idle[env]:
+                changed.append(env)
+                continue
+            self._ages[env] += 1
+            shown = moment.acting
+            if moment.terminated or moment.truncated or moment.over:
+                changed.append(env)
+                done[env] = moment.over
+                terminated[env, [indices[agent] for agent in moment.terminated]] = True
+                truncated[env, [indices[agent] for agent in moment.truncated]] = True
+                shown = [*(a for a in shown if a not in moment.terminated), *moment.truncated]
+            self._write_rewards(rewards, env, moment.rewards)
+            _write_metrics(metrics, env, shape[0], moment.infos)
+            self._write(view, env, shown, moment)
+        self._require_finite(view, rewards)
+
+        following = View(*(None if array is None else array.copy() for array in view))
+        for env in changed:
+            self._reader.clear(following, env)
+            following.fresh[env] |= terminated[env] | truncated[env]
+            if done[env]:
+                moments[env], self._ages[env] = self._group.restart(env), 0
+                following.fresh[env] = True
+            self._write(following, env, moments[env].acting, moments[env])
+        if changed:
+            self._require_finite(following)
+        self.moments, self._unused = moments, following.fresh & ~following.alive
+        return Outcome(view, rewards, terminated, truncated, done, metrics), following
+
+    def raw(self, index: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Copies of the observations and infos of the agents that are to act in one env."""
+        observations, infos, acting = self.moments[index][:3]
+        return (
+            {str(agent): copy.deepcopy(observations[agent]) for agent in acting},
+            {str(agent): _copy_info(infos.get(agent)) for agent in acting},
+        )
+
+    def _to_actions(self, numbers: np.ndarray) -> list[dict[Agent, Any]]:
+        if len(self.moments) != self.num_envs:
+            raise RuntimeError("The envs have no running episodes. Call `reset` before `step`.")
+        indices, layouts = self._reader.indices, self.spec.actions
+        return [
+            {a: layouts[indices[a]].to_action(numbers[env, indices[a]]) for a in moment.acting}
+            for env, moment in enumerate(self.moments)
+        ]
+
+    def _blank(self) -> View:
+        return self._reader.blank(self.num_envs, self.with_state and self.spec.state_size > 0)
+
+    def _write(self, view: View, env: int, agents: Sequence[Agent], moment: Moment) -> None:
+        try:
+            self._reader.write(view, env, agents, moment.observations, moment.infos)
+        except ValueError as error:
+            raise self._error(env, error) from None
+        # Nothing follows the termination of all, and many envs have no state to give then.
+        if view.state is not None and agents:
+            state = as_floats(self._group.state(env))
+            if state is None or state.size != view.state[env].size:
+                received = "something else" if state is None else state.size
+                expected = f"The env's state must be {view.state[env].size} numbers, as at first."
+                raise self._error(env, f"{expected} Received: {received}.")
+            view.state[env] = state.reshape(view.state.shape[1:])
+
+    def _write_rewards(self, rewards: np.ndarray, env: int, given: Mapping[Agent, Any]) -> None:
+        for agent, reward in given.items():
+            if not isinstance(reward, _SCALARS):
+                numbers = as_floats(reward)
+                if numbers is None or numbers.size != 1:
+                    expected = f"The reward of {agent!r} must be one number."
+                    raise self._error(env, f"{expected} Received: {reward!r}.")
+                reward = numbers[0]
+            rewards[env, self._reader.indices[agent]] = reward
+
+    def _require_finite(self, view: View, rewards: Any = None) -> None:
+        if found := self._reader.find_not_finite(view, rewards):
+            raise self._error(*found)
+
+    def _error(self, env: int, problem: Any) -> ValueError:
+        age = self._ages[env]
+        when = f"step {age} of its episode" if age else "step 0 (its reset)"
+        return ValueError(f"In env {env}, at {when}: {problem}")
+
+
+def _write_metrics(
+    metrics: dict[str, np.ndarray], env: int, num_envs: int, infos: Mapping[Agent, Any]
+) -> None:
+    reported: dict[str, list[Any]] = {}
+    for owner, info in infos.items():
+        # A number may also stand beside the agents, for the env as a whole.
+        is_dict = type(info) is dict or isinstance(info, Mapping)
+        pairs: Iterable[tuple[Any, Any]] = info.items() if is_dict else [(owner, info)]
+        for name, value in pairs:
+            if type(value) is np.ndarray and value.ndim == 0:
+                value = value.item()
+            if isinstance(value, _SCALARS) and math.isfinite(value) and name != OLD_TRUNCATION:
+                reported.setdefault(str(name), []).append(value)
+    for name, values in reported.items():
+        if name not in metrics:
+            metrics[name] = np.full(num_envs, np.nan, np.float32)
+        metrics[name][env] = math.fsum(values) / len(values)
+
+
+def _copy_info(info: Any) -> dict[str, Any]:
+    """Not a deep copy, since an info may hold anything, even its env."""
+    items = info.items() if isinstance(info, Mapping) else ()
+    return {k: v.copy() if isinstance(v, np.ndarray | list | dict) else v for k, v in items}
