@@ -1,0 +1,1 @@
+"""The built-in envs; `keras_marl.envs.make` creates them by name."""

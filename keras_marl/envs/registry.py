@@ -1,0 +1,46 @@
+"""The built-in envs by name."""
+
+import dataclasses
+import importlib
+from typing import Any
+
+from keras_marl import checks
+from keras_marl.envs.base import CompiledEnv
+
+# Name: (module, class). Modules load in `make`, because they need Keras.
+_BUILTINS = {
+    "adversary": ("adversary", "Adversary"),
+    "speaker_listener": ("speaker_listener", "SpeakerListener"),
+    "spread": ("spread", "Spread"),
+    "tag": ("tag", "Tag"),
+    "walled_tag": ("tag", "WalledTag"),
+}
+
+
+def names() -> list[str]:
+    """The names that `make` takes, in alphabetical order."""
+    return sorted(_BUILTINS)
+
+
+def make(name: str, **options: Any) -> CompiledEnv:
+    """Creates a built-in env, which is compiled into the training program.
+
+    Args:
+        name: One of `names()`.
+        **options: The env's options, such as `N=5` for `"spread"`.
+
+    Example:
+
+    ```python
+    env = envs.make("tag", num_adversaries=2, continuous_actions=True)
+    ```
+    """
+    if name not in names():
+        raise ValueError(checks.unknown("env", name, names()))
+    module, class_name = _BUILTINS[name]
+    env_class = getattr(importlib.import_module(f"keras_marl.envs.builtin.{module}"), class_name)
+    valid = [field.name for field in dataclasses.fields(env_class)]
+    for option in options:
+        if option not in valid:
+            raise ValueError(checks.unknown(f"{name} option", option, valid))
+    return env_class(**options)
