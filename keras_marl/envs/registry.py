@@ -10,9 +10,18 @@ from keras_marl.envs.base import CompiledEnv
 # Name: (module, class). Modules load in `make`, because they need Keras.
 _BUILTINS = {
     "adversary": ("adversary", "Adversary"),
+    "arrival": ("arrival", "Arrival"),
+    "coverage": ("formations", "Coverage"),
+    "flappy": ("flappy", "Flappy"),
+    "flappy_continuous": ("flappy", "FlappyContinuous"),
+    "formation": ("formations", "Formation"),
+    "hidden_reward": ("hidden_reward", "HiddenReward"),
+    "line": ("formations", "Line"),
+    "skirmish": ("skirmish", "Skirmish"),
     "speaker_listener": ("speaker_listener", "SpeakerListener"),
     "spread": ("spread", "Spread"),
     "tag": ("tag", "Tag"),
+    "traffic": ("traffic", "Traffic"),
     "walled_tag": ("tag", "WalledTag"),
 }
 
