@@ -41,6 +41,20 @@ class ObservationLayout:
             parts.append(_flatten_leaf(leaf, value))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
+    def unflatten(self, vector: np.ndarray) -> Any:
+        """The observation, in new arrays, that a (padded) vector stands for."""
+        found, start = {}, 0
+        for path, leaf in self._leaves:
+            end = start + spaces.flatdim(leaf)
+            found[path], start = _unflatten_leaf(leaf, vector[start:end]), end
+        return _assemble(self.space, (), found)
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and the highest value of each column."""
+        boxes: list[Any] = [spaces.flatten_space(leaf) for _, leaf in self._leaves]
+        low = np.concatenate([box.low for box in boxes], dtype=np.float64)
+        return low, np.concatenate([box.high for box in boxes], dtype=np.float64)
+
     def __eq__(self, other: object) -> bool:
         # Bounds do not change the layout, so networks carry over between envs that differ in them.
         return isinstance(other, ObservationLayout) and self._outline() == other._outline()
@@ -76,12 +90,13 @@ class ActionLayout:
                 "Wrap the env so that it takes one of these."
             )
         self.discrete = not isinstance(space, spaces.Box)
-        self.width = math.prod(self.space.shape)
+        self.width = math.prod(space.shape or ())
         self.size = sum(self.parts) if self.discrete else self.width
         if self.size == 0:
             raise ValueError(f"The action space {space} is empty. Give each agent an action.")
         if not self.discrete:
-            low, high = (np.ravel(b).astype(np.float64) for b in (self.space.low, self.space.high))
+            box: Any = space
+            low, high = (np.ravel(b).astype(np.float64) for b in (box.low, box.high))
             # Some envs write "no bound" as the largest float.
             self.bounded = (np.abs(low) < 1e30) & (np.abs(high) < 1e30)
             self.low, self.high = (np.clip(b, -1e38, 1e38).astype(np.float32) for b in (low, high))
@@ -95,6 +110,8 @@ class ActionLayout:
         if isinstance(space, spaces.Discrete):
             return int(numbers[0]) + int(space.start)
         values = numbers[: self.width].reshape(space.shape)
+        if values.dtype == space.dtype and values.ndim and not self.discrete:
+            return np.minimum(np.maximum(values, space.low), space.high)
         if isinstance(space, spaces.MultiDiscrete):
             return np.asarray(values.astype(space.dtype) + space.start)
         if isinstance(space, spaces.MultiBinary):
@@ -197,6 +214,12 @@ def _is_image(space: Any) -> bool:
 
 
 def _flatten_leaf(space: Any, value: Any) -> np.ndarray:
+    if isinstance(value, int | np.integer) and isinstance(space, spaces.Discrete):
+        index = int(value) - int(space.start)
+        if 0 <= index < space.n:
+            one_hot = np.zeros(space.n, np.float32)
+            one_hot[index] = 1.0
+            return one_hot
     try:
         array = np.array(value, dtype=np.float32)
     except (TypeError, ValueError):
@@ -209,8 +232,25 @@ def _flatten_leaf(space: Any, value: Any) -> np.ndarray:
         return array.ravel()
     sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(int)
     indices = np.ravel(value).astype(np.float64) - np.ravel(space.start)
-    if not ((indices >= 0) & (indices < sizes)).all():
+    if not ((indices >= 0) & (indices < sizes) & (np.floor(indices) == indices)).all():
         raise ValueError(f"{value!r} lies outside {space}")
     one_hot = np.zeros(sizes.sum(), np.float32)
     one_hot[np.cumsum(sizes) - sizes + indices.astype(int)] = 1.0
     return one_hot
+
+
+def _unflatten_leaf(space: Any, vector: np.ndarray) -> Any:
+    if isinstance(space, spaces.Discrete):
+        return space.start + vector.argmax()
+    if isinstance(space, spaces.MultiDiscrete):
+        indices = [part.argmax() for part in np.split(vector, np.cumsum(space.nvec)[:-1])]
+        return (np.reshape(indices, space.shape) + space.start).astype(space.dtype)
+    return vector.reshape(space.shape).astype(space.dtype)
+
+
+def _assemble(space: spaces.Space, path: tuple[Any, ...], leaves: dict[Any, Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _assemble(part, (*path, key), leaves) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_assemble(part, (*path, i), leaves) for i, part in enumerate(space.spaces))
+    return leaves[path]

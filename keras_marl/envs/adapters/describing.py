@@ -8,7 +8,7 @@ from typing import Any
 from gymnasium import spaces
 
 from keras_marl import checks
-from keras_marl.envs.adapters.driver import Agent, Driver, Moment, find_attribute
+from keras_marl.envs.adapters.driver import Agent, Driver, Moment, find_attribute, layers
 from keras_marl.envs.adapters.gym import to_gymnasium
 from keras_marl.envs.adapters.reading import LISTS, MASK, as_floats, split_mask
 from keras_marl.spaces import ActionLayout, ObservationLayout
@@ -21,6 +21,11 @@ def describe(driver: Driver, moment: Moment) -> EnvSpec:
     try:
         state = driver.state()
     except NotImplementedError:
+        state = None
+    except TypeError:
+        # An env that keeps a variable called `state` breaks the method of its wrappers.
+        if all(callable(getattr(layer, "state", id)) for layer in layers(driver.env)):
+            raise
         state = None
     size = 0 if (flat := as_floats(state)) is None else flat.size
     per_agent = bool(size and find_attribute(driver.env, "state_per_agent"))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_marl import checks
+from keras_marl.envs import registry
 from keras_marl.envs.adapters.describing import describe, describe_agents, read_reductions
 from keras_marl.envs.adapters.driver import Driver, layers
 from keras_marl.envs.adapters.groups import Group, GymnasiumVector, SeparateEnvs
@@ -28,6 +29,23 @@ def is_instance(source: Any) -> bool:
     """Whether `source` is an env itself, and not an id, a class or a function that makes one."""
     methods = (getattr(source, name, None) for name in ("reset", "step"))
     return not isinstance(source, type) and all(map(callable, methods))
+
+
+def resolve(source: Any) -> Any:
+    """The `CompiledEnv` that `source` is, names or makes; else a source for `open_envs`.
+
+    Only calling a function shows what it makes. The env from that call is not wasted: it is the
+    first that the returned function gives.
+    """
+    if isinstance(source, str):
+        return registry.make(source) if source in registry.names() else source
+    if is_instance(source):
+        return source
+    _require_factory(source)
+    made = [source()]
+    if isinstance(made[0], CompiledEnv):
+        return made[0]
+    return lambda: made.pop() if made else source()
 
 
 def open_envs(source: Any, num_envs: int, max_episode_length: int | None = None) -> "PythonEnvs":
@@ -61,12 +79,13 @@ class PythonEnvs(Stepper):
 
     Attributes:
         envs: The env objects.
+        drivers: One for each env; none for a vector env.
         fixed: Whether their number cannot change, as with an instance or a vector env.
     """
 
     def __init__(self, first: Any, factory: Callable[[], Any] | None, limit: int | None) -> None:
         self.envs, self._factory, self._closed = [first], factory, False
-        self._drivers: list[Driver] = []
+        self.drivers: list[Driver] = []
         group: Group
         metrics = read_reductions(first)
         if hasattr(first, "num_envs") and hasattr(first, "single_action_space"):
@@ -76,9 +95,9 @@ class PythonEnvs(Stepper):
             spec = dataclasses.replace(spec, single_agent=True)
         else:
             driver, spec = _inspect(first)
-            self._drivers.append(driver)
-            group, metrics = SeparateEnvs(self._drivers), {**driver.metrics, **metrics}
-        self.fixed = factory is None or not self._drivers
+            self.drivers.append(driver)
+            group, metrics = SeparateEnvs(self.drivers), {**driver.metrics, **metrics}
+        self.fixed = factory is None or not self.drivers
         super().__init__(group, spec, metrics, limit)
 
     def grow(self, num_envs: int) -> None:
@@ -98,7 +117,8 @@ class PythonEnvs(Stepper):
                     f"The function returned envs that differ in their {', '.join(differences)}. "
                     "All envs must have the same agents and spaces."
                 )
-            self._drivers.append(driver)
+            self.drivers.append(driver)
+            self.num_envs += 1
 
     def close(self, everything: bool = False) -> None:
         """Closes the envs that were made here; with `everything`, also one that was given."""

@@ -41,6 +41,9 @@ class _PettingZooDriver(Driver):
 class ParallelDriver(_PettingZooDriver):
     """All agents act at once, and everything is a dict by agent."""
 
+    # What the env's `step` last returned, in which `check` looks for gaps.
+    result: Any
+
     def reset(self, seed: int) -> Moment:
         result = self._reset_env(seed)
         paired = isinstance(result, tuple | list) and len(result) == 2
@@ -50,7 +53,7 @@ class ParallelDriver(_PettingZooDriver):
         return Moment(observations, infos or {}, self._present)
 
     def step(self, actions: dict[Agent, Any], last: bool) -> Moment:
-        result = unpack(self.env.step(actions), self.env, 5, 4)
+        result = self.result = unpack(self.env.step(actions), self.env, 5, 4)
         observations, rewards, terminations = result[:3]
         truncations, infos = result[3] if len(result) == 5 else {}, result[-1] or {}
         try:

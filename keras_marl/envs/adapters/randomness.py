@@ -7,7 +7,7 @@ import numpy as np
 
 # Exchanging the state of Python's generator costs more than a small env's step, so it stops
 # after this many calls in which the env never drew from it.
-_TRIAL_CALLS = 200
+_TRIAL_CALLS = 64
 
 
 class Randomness:

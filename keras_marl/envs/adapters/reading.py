@@ -1,7 +1,7 @@
 """From an env's own observations and infos to the arrays of a `View`."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -73,36 +73,32 @@ class Reader:
             if array is not None:
                 array[env] = empty
 
-    def write(
-        self, view: View, env: int, agents: Iterable[Agent], observations: Any, infos: Any
-    ) -> None:
-        """Puts `agents` into one env's row."""
-        rows, alive, spec = view.observations[env], view.alive[env], self.spec
-        for agent in agents:
-            index = self.indices[agent]
-            if agent not in observations:
+    def write(self, view: View, env: int, agent: Agent, observations: Any, infos: Any) -> None:
+        """Puts one agent into one env's row."""
+        index = self.indices[agent]
+        if agent not in observations:
+            raise ValueError(
+                f"The env gave no observation for {agent!r}. Every agent that is present, or was "
+                "just truncated, needs one."
+            )
+        observation, mask = observations[agent], None
+        if type(observation) is np.ndarray and observation.shape == self._shapes[index]:
+            view.observations[env, index, : observation.size] = observation.ravel()
+        else:
+            layout = self.spec.observations[index]
+            observation, mask = split_mask(observation, layout.space)
+            try:
+                view.observations[env, index, : layout.size] = layout.flatten(observation)
+            except ValueError as error:
                 raise ValueError(
-                    f"The env gave no observation for {agent!r}. Every agent that is present, or "
-                    "was just truncated, needs one."
-                )
-            observation, mask = observations[agent], None
-            if type(observation) is np.ndarray and observation.shape == self._shapes[index]:
-                rows[index, : observation.size] = observation.ravel()
-            else:
-                layout = spec.observations[index]
-                observation, mask = split_mask(observation, layout.space)
-                try:
-                    rows[index, : layout.size] = layout.flatten(observation)
-                except ValueError as error:
-                    raise ValueError(
-                        f"The observation of {agent!r} does not fit its space: {error}."
-                    ) from None
-            alive[index] = True
-            if (info := infos.get(agent)) and isinstance(info, Mapping):
-                mask = info.get(MASK) if mask is None else mask
-                self._write_links(view, env, agent, info)
-            if mask is not None:
-                self._write_mask(view, env, agent, mask)
+                    f"The observation of {agent!r} does not fit its space: {error}."
+                ) from None
+        view.alive[env, index] = True
+        if (info := infos.get(agent)) and isinstance(info, Mapping):
+            mask = info.get(MASK) if mask is None else mask
+            self._write_links(view, env, agent, info)
+        if mask is not None:
+            self._write_mask(view, env, agent, mask)
 
     def _write_mask(self, view: View, env: int, agent: Agent, mask: Any) -> None:
         index = self.indices[agent]
@@ -160,17 +156,18 @@ class Reader:
             )
         return senders
 
-    def find_not_finite(self, view: View, rewards: Any = None) -> tuple[int, str] | None:
-        """The first env with a NaN or an infinity, and the words for it."""
+    def find_not_finite(self, view: View, rewards: Any = None) -> Iterator[tuple[int, str]]:
+        """The env and the words for each agent's NaNs and infinities."""
         arrays = (view.observations, rewards, view.positions, view.state)
         for what, array in zip(("observation", "reward", "position", "state"), arrays):
-            if array is not None and not np.isfinite(array).all():
-                place = tuple(np.argwhere(~np.isfinite(array))[0])
-                shared = what == "state" and not self.spec.state_per_agent
-                owner = "the env" if shared else repr(self.spec.agents[place[1]])
-                kind = "NaN" if np.isnan(array[place]) else "an infinity"
-                return int(place[0]), f"The {what} of {owner} holds {kind}; it must be finite."
-        return None
+            if array is None or np.isfinite(array).all():
+                continue
+            shared = what == "state" and not self.spec.state_per_agent
+            rows = array.reshape(*array.shape[:2], -1)
+            for env, index in np.argwhere(~np.isfinite(rows).all(axis=-1)):
+                owner = "the env" if shared else repr(self.spec.agents[index])
+                kind = "NaN" if np.isnan(rows[env, index]).any() else "an infinity"
+                yield int(env), f"The {what} of {owner} holds {kind}; it must be finite."
 
 
 # By identity, since hashing a spec takes longer than reading a view.
@@ -204,9 +201,10 @@ def read_view(spec: EnvSpec, observations: Any, infos: Any = None) -> View:
     if infos is not None and not isinstance(infos, Mapping):
         raise ValueError(f"Expected infos as a dict by agent name. Received: {infos!r}.")
     view = reader.blank(1)
-    reader.write(view, 0, observations, observations, infos or {})
-    if found := reader.find_not_finite(view):
-        raise ValueError(found[1])
+    for agent in observations:
+        reader.write(view, 0, agent, observations, infos or {})
+    for _, problem in reader.find_not_finite(view):
+        raise ValueError(problem)
     return view
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import gymnasium
 
+from keras_marl.envs import registry
+
 
 def find_factory(name: str) -> Callable[[], Any]:
     """The function that makes the env `name`; `"module:id"` imports the module first."""
@@ -34,7 +36,7 @@ def find_factory(name: str) -> Callable[[], Any]:
         with contextlib.suppress(Exception):
             pettingzoo.spec(kind, env_id)  # type: ignore[arg-type]
             return functools.partial(pettingzoo.make, kind, env_id)
-    nearest = difflib.get_close_matches(env_id, known, n=1)
+    nearest = difflib.get_close_matches(env_id, [*registry.names(), *known], n=1)
     raise ValueError(
         f"Unknown env {name!r}.{f' Did you mean {nearest[0]!r}?' if nearest else ''} Expected one "
         "of `keras_marl.envs.names()`, or a Gymnasium or PettingZoo id. If a package registers "

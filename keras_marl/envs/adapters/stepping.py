@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,25 +21,25 @@ class Stepper:
 
     Attributes:
         with_state: Whether views hold the env's state, which can cost as much as a step.
+        on_problem: Gets the place and the words for each value that does not fit, and by
+            default raises `ValueError`.
     """
 
     def __init__(
         self, group: Group, spec: EnvSpec, metrics: Mapping[str, str], limit: int | None = None
     ) -> None:
         self.spec, self.metrics, self.with_state = spec, metrics, True
-        self._group, self._limit, self._reader = group, limit or math.inf, Reader(spec)
+        self.group, self._limit, self._reader = group, limit or math.inf, Reader(spec)
+        self.num_envs = len(group)
+        self.on_problem: Callable[[str, str], None] = _refuse
         # Each env's newest moment; none before a reset, or after an error broke off a step.
         self.moments: list[Moment] = []
-
-    @property
-    def num_envs(self) -> int:
-        return len(self._group)
 
     def reset(self, seed: int) -> View:
         """Starts a new episode in every env."""
         self.moments, self._ages = [], [0] * self.num_envs
         view, moments = self._blank(), []
-        for env, moment in enumerate(self._group.reset(seed)):
+        for env, moment in enumerate(self.group.reset(seed)):
             self._write(view, env, moment.acting, moment)
             moments.append(moment)
         view.fresh[:] = True
@@ -59,7 +59,7 @@ class Stepper:
         indices, moments, changed = self._reader.indices, [], []
         idle = [not own for own in actions]
         last = [age + 1 >= self._limit for age in self._ages]
-        for env, moment in enumerate(self._group.step(actions, last)):
+        for env, moment in enumerate(self.group.step(actions, last)):
             moments.append(moment)
             if idle[env]:
                 changed.append(env)
@@ -82,7 +82,7 @@ class Stepper:
             self._reader.clear(following, env)
             following.fresh[env] |= terminated[env] | truncated[env]
             if done[env]:
-                moments[env], self._ages[env] = self._group.restart(env), 0
+                moments[env], self._ages[env] = self.group.restart(env), 0
                 following.fresh[env] = True
             self._write(following, env, moments[env].acting, moments[env])
         if changed:
@@ -111,37 +111,43 @@ class Stepper:
         return self._reader.blank(self.num_envs, self.with_state and self.spec.state_size > 0)
 
     def _write(self, view: View, env: int, agents: Sequence[Agent], moment: Moment) -> None:
-        try:
-            self._reader.write(view, env, agents, moment.observations, moment.infos)
-        except ValueError as error:
-            raise self._error(env, error) from None
+        for agent in agents:
+            try:
+                self._reader.write(view, env, agent, moment.observations, moment.infos)
+            except ValueError as error:
+                self._report(env, str(error))
         # Nothing follows the termination of all, and many envs have no state to give then.
         if view.state is not None and agents:
-            state = as_floats(self._group.state(env))
-            if state is None or state.size != view.state[env].size:
+            state = as_floats(self.group.state(env))
+            if state is not None and state.size == view.state[env].size:
+                view.state[env] = state.reshape(view.state.shape[1:])
+            else:
                 received = "something else" if state is None else state.size
                 expected = f"The env's state must be {view.state[env].size} numbers, as at first."
-                raise self._error(env, f"{expected} Received: {received}.")
-            view.state[env] = state.reshape(view.state.shape[1:])
+                self._report(env, f"{expected} Received: {received}.")
 
     def _write_rewards(self, rewards: np.ndarray, env: int, given: Mapping[Agent, Any]) -> None:
         for agent, reward in given.items():
-            if not isinstance(reward, _SCALARS):
-                numbers = as_floats(reward)
-                if numbers is None or numbers.size != 1:
-                    expected = f"The reward of {agent!r} must be one number."
-                    raise self._error(env, f"{expected} Received: {reward!r}.")
-                reward = numbers[0]
-            rewards[env, self._reader.indices[agent]] = reward
+            if isinstance(reward, _SCALARS):
+                rewards[env, self._reader.indices[agent]] = reward
+            elif (numbers := as_floats(reward)) is not None and numbers.size == 1:
+                rewards[env, self._reader.indices[agent]] = numbers[0]
+            else:
+                expected = f"The reward of {agent!r} must be one number."
+                self._report(env, f"{expected} Received: {reward!r}.")
 
     def _require_finite(self, view: View, rewards: Any = None) -> None:
-        if found := self._reader.find_not_finite(view, rewards):
-            raise self._error(*found)
+        for env, problem in self._reader.find_not_finite(view, rewards):
+            self._report(env, problem)
 
-    def _error(self, env: int, problem: Any) -> ValueError:
+    def _report(self, env: int, problem: str) -> None:
         age = self._ages[env]
         when = f"step {age} of its episode" if age else "step 0 (its reset)"
-        return ValueError(f"In env {env}, at {when}: {problem}")
+        self.on_problem(f"In env {env}, at {when}", problem)
+
+
+def _refuse(where: str, problem: str) -> None:
+    raise ValueError(f"{where}: {problem}") from None
 
 
 def _write_metrics(

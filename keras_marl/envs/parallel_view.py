@@ -1,0 +1,173 @@
+"""A compiled env behind PettingZoo's parallel interface."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+from keras_marl.envs.adapters import resolve
+from keras_marl.envs.base import CompiledEnv
+from keras_marl.envs.simulator import Simulator, SteppedSimulator
+from keras_marl.spaces import ActionLayout
+from keras_marl.types import Outcome, View
+
+
+def to_pettingzoo(env: CompiledEnv | str) -> ParallelEnv:
+    """Gives a compiled env as a PettingZoo parallel env, which plays one episode at a time.
+
+    Action masks come beside the observation, as `{"observation": ..., "action_mask": ...}`.
+    Metrics, `neighbors` and `position` come in each agent's info.
+
+    Args:
+        env: A compiled env, or the name of a built-in one.
+
+    Example:
+
+    ```python
+    env = envs.to_pettingzoo(envs.make("spread"))
+    observations, infos = env.reset(seed=0)
+    ```
+    """
+    compiled = resolve(env) if isinstance(env, str) else env
+    if not isinstance(compiled, CompiledEnv):
+        raise ValueError(
+            "`to_pettingzoo` takes a compiled env or one of `keras_marl.envs.names()`. "
+            f"Received: {env!r}."
+        )
+    return _ParallelView(compiled)
+
+
+class _ParallelView(ParallelEnv):
+    render_mode = None
+
+    def __init__(self, env: CompiledEnv) -> None:
+        self._simulator = SteppedSimulator(Simulator(env), 1)
+        self._spec = spec = self._simulator.spec
+        self._indices = {agent: index for index, agent in enumerate(spec.agents)}
+        self._seeds = np.random.default_rng()
+        self._view: View | None = None
+        self.metadata = {"name": type(env).__name__, "render_modes": []}
+        self.possible_agents = list(spec.agents)
+        self.agents: list[str] = []
+        self.metrics, self.entities = dict(self._simulator.metrics), spec.entities
+        self.observation_spaces, self.action_spaces = {}, {}
+        for agent, observation, action in zip(spec.agents, spec.observations, spec.actions):
+            space = observation.space
+            if spec.masked and action.discrete:
+                space = spaces.Dict(observation=space, action_mask=_mask_space(action))
+            self.observation_spaces[agent], self.action_spaces[agent] = space, action.space
+        if spec.has_graph:
+            self.neighbor_slots = spec.sender_slots
+        if spec.state_size:
+            self.state_per_agent = spec.state_per_agent
+            rows = (len(spec.agents),) if spec.state_per_agent else ()
+            self.state_space = spaces.Box(-np.inf, np.inf, (*rows, spec.state_size), np.float32)
+
+    def observation_space(self, agent: str) -> spaces.Space:
+        return self.observation_spaces[agent]
+
+    def action_space(self, agent: str) -> spaces.Space:
+        return self.action_spaces[agent]
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        if seed is not None:
+            self._seeds = np.random.default_rng(seed)
+        view = self._simulator.reset(int(self._seeds.integers(2**63)))
+        if not view.alive.any():
+            view = self._advance({}).view
+        self._view, self.agents = view, self._names(view.alive)
+        return self._look(view, self.agents, {})
+
+    def step(self, actions: dict[str, Any]) -> tuple[Any, Any, Any, Any, Any]:
+        if not self.agents:
+            raise RuntimeError("The env has no running episode. Call `reset` before `step`.")
+        if missing := [agent for agent in self.agents if agent not in actions]:
+            raise ValueError(f"Every agent in `agents` needs an action. Missing: {missing}.")
+        outcome, acted = self._advance(actions), self.agents
+        self._view = outcome.view
+        self.agents = [] if outcome.done[0] else self._names(outcome.view.alive)
+        shown = [agent for agent in self.possible_agents if agent in acted or agent in self.agents]
+        metrics = {name: float(values[0]) for name, values in outcome.metrics.items()}
+        observations, infos = self._look(outcome.view, shown, metrics)
+        rewards, terminations, truncations = (
+            {agent: values[0, self._indices[agent]].item() for agent in shown}
+            for values in (outcome.rewards, outcome.terminated, outcome.truncated)
+        )
+        return observations, rewards, terminations, truncations, infos
+
+    def state(self) -> np.ndarray:
+        if not self._spec.state_size:
+            raise NotImplementedError(f"{self.metadata['name']} has no central state.")
+        if self._view is None:
+            raise RuntimeError("The env has no state yet. Call `reset` first.")
+        return self._view.state.reshape(self.state_space.shape).copy()
+
+    def _advance(self, actions: dict[str, Any]) -> Outcome:
+        """One step, and then all in which nobody is alive, since PettingZoo has no such steps."""
+        numbers = np.zeros((1, len(self._indices), self._spec.action_width), np.float32)
+        for agent in self.agents if actions else ():
+            index = self._indices[agent]
+            layout = self._spec.actions[index]
+            try:
+                numbers[0, index, : layout.width] = layout.to_numbers(actions[agent])
+            except ValueError as error:
+                raise ValueError(f"The action of {agent!r} does not fit: {error}.") from None
+        outcome, _ = self._simulator.step(numbers)
+        while not (outcome.done[0] or outcome.view.alive.any()):
+            later, _ = self._simulator.step(np.zeros_like(numbers))
+            metrics = {
+                name: value + outcome.metrics[name] if self.metrics[name] == "sum" else value
+                for name, value in later.metrics.items()
+            }
+            outcome = outcome._replace(view=later.view, done=later.done, metrics=metrics)
+        return outcome
+
+    def _names(self, alive: np.ndarray) -> list[str]:
+        return [agent for agent, is_alive in zip(self.possible_agents, alive[0]) if is_alive]
+
+    def _look(self, view: View, agents: list[str], metrics: dict[str, float]) -> tuple[Any, Any]:
+        observations, infos = {}, {}
+        for agent in agents:
+            index = self._indices[agent]
+            layout, action = self._spec.observations[index], self._spec.actions[index]
+            vector = view.observations[0, index, : layout.size]
+            if not view.alive[0, index]:
+                # The simulator keeps no last observation of a terminated agent, only zeros.
+                vector = np.clip(vector, *layout.bounds())
+            observations[agent] = layout.unflatten(vector)
+            if view.legal is not None and action.discrete:
+                mask = _to_mask(action, view.legal[0, index, : action.size])
+                observations[agent] = {"observation": observations[agent], "action_mask": mask}
+            info: dict[str, Any] = dict(metrics)
+            if view.senders is not None:
+                senders = view.senders[0, index].tolist()
+                info["neighbors"] = [self.possible_agents[i] if i >= 0 else None for i in senders]
+            if view.positions is not None:
+                info["position"] = view.positions[0, index].copy()
+            infos[agent] = info
+        return observations, infos
+
+
+def _mask_space(layout: ActionLayout) -> spaces.Space:
+    if isinstance(layout.space, spaces.MultiBinary):
+        return spaces.Box(0, 2, layout.space.shape, np.int8)
+    parts = [spaces.Box(0, 1, (size,), np.int8) for size in layout.parts]
+    return _nest(parts, layout.space.shape, spaces.Tuple)
+
+
+def _to_mask(layout: ActionLayout, legal: np.ndarray) -> Any:
+    """A mask in the form that the space's `sample` takes."""
+    if isinstance(layout.space, spaces.MultiBinary):
+        off, on = legal.reshape(-1, 2).T
+        return np.where(off == on, 2, on).astype(np.int8).reshape(layout.space.shape)
+    parts = np.split(legal.astype(np.int8), np.cumsum(layout.parts)[:-1])
+    return _nest(parts, layout.space.shape, tuple)
+
+
+def _nest(parts: list[Any], shape: tuple[int, ...], container: Any) -> Any:
+    if not shape:
+        return parts[0]
+    size = len(parts) // shape[0]
+    rows = [parts[start : start + size] for start in range(0, len(parts), size)]
+    return container([_nest(row, shape[1:], container) for row in rows])
