@@ -137,7 +137,10 @@ class ActionLayout:
         return numbers.astype(np.float32)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ActionLayout) and self.space == other.space
+        # By config, since Gymnasium tells `MultiBinary(2)` from `MultiBinary([2])`.
+        if not isinstance(other, ActionLayout):
+            return False
+        return space_to_config(self.space) == space_to_config(other.space)
 
     def __hash__(self) -> int:
         return hash((self.parts, self.width))
@@ -241,7 +244,7 @@ def _flatten_leaf(space: Any, value: Any) -> np.ndarray:
 
 def _unflatten_leaf(space: Any, vector: np.ndarray) -> Any:
     if isinstance(space, spaces.Discrete):
-        return space.start + vector.argmax()
+        return np.dtype(space.dtype).type(space.start + vector.argmax())
     if isinstance(space, spaces.MultiDiscrete):
         indices = [part.argmax() for part in np.split(vector, np.cumsum(space.nvec)[:-1])]
         return (np.reshape(indices, space.shape) + space.start).astype(space.dtype)

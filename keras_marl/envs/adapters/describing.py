@@ -18,15 +18,7 @@ from keras_marl.types import EnvSpec
 def describe(driver: Driver, moment: Moment) -> EnvSpec:
     """The spec of a single env that has just been reset."""
     spec = describe_agents(driver.env, driver.spaces(), moment)
-    try:
-        state = driver.state()
-    except NotImplementedError:
-        state = None
-    except TypeError:
-        # An env that keeps a variable called `state` breaks the method of its wrappers.
-        if all(callable(getattr(layer, "state", id)) for layer in layers(driver.env)):
-            raise
-        state = None
+    state = _first_state(driver)
     size = 0 if (flat := as_floats(state)) is None else flat.size
     per_agent = bool(size and find_attribute(driver.env, "state_per_agent"))
     if per_agent and len(state) != len(spec.agents):
@@ -86,6 +78,23 @@ def read_reductions(env: Any) -> dict[str, str]:
         name: checks.choice(f"metrics[{name!r}]", reduction, ("sum", "mean", "last"))
         for name, reduction in declared.items()
     }
+
+
+def _first_state(driver: Driver) -> Any:
+    """PettingZoo gives every env a `state` method, which fails in three ways if it has none."""
+    try:
+        return driver.state()
+    except NotImplementedError:
+        pass
+    except AttributeError as error:
+        # The base class needs `metadata` to word its refusal; a wrapper finds nothing to call.
+        if error.name not in ("metadata", "state"):
+            raise
+    except TypeError:
+        # A wrapper calls a variable that the env happens to name `state`.
+        if all(callable(getattr(layer, "state", id)) for layer in layers(driver.env)):
+            raise
+    return None
 
 
 def _without_mask(space: Any) -> Any:

@@ -1,0 +1,70 @@
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.envs.toy_text import TaxiEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+from keras_marl.envs.adapters import open_envs
+from tests.envs.adapters.helpers import Counter, step
+
+
+def transitions(envs, steps):
+    """For each env: (observation, next observation, truncated) of each step."""
+    view, found = envs.reset(0), [[] for _ in range(envs.num_envs)]
+    for _ in range(steps):
+        outcome, following = step(envs)
+        for env, own in enumerate(found):
+            if view.alive[env, 0]:
+                before, after = (v.observations[env].item() for v in (view, outcome.view))
+                assert view.fresh[env, 0] == (before == 0)
+                assert outcome.metrics["count"][env] == after
+                own.append((before, after, outcome.truncated[env, 0]))
+            else:
+                assert not (outcome.done[env] or outcome.rewards[env] or outcome.view.alive[env])
+        view = following
+    return found
+
+
+@pytest.mark.parametrize("limit", [None, 2, 3])
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_autoreset_leaks_nothing(mode, limit):
+    # Gymnasium itself loses a last observation that the env overwrites in its reset.
+    def make(length):
+        return gymnasium.wrappers.TransformObservation(Counter(length), np.copy, None)
+
+    makers = [functools.partial(make, length) for length in (2, 4)]
+    vector = SyncVectorEnv(makers, copy=False, autoreset_mode=mode)
+    envs = open_envs(vector, 8, limit)
+    assert (envs.num_envs, envs.fixed, envs.spec.single_agent) == (2, True, True)
+    for found, env in zip(transitions(envs, 12), vector.envs):
+        length = min(env.unwrapped.length, limit or 9)
+        episode = [(count, count + 1, count + 1 == length) for count in range(length)]
+        assert found == (episode * 12)[: env.unwrapped.steps]
+        assert len(found) >= 8
+
+
+@pytest.mark.parametrize("mode", ["sync", "async", "vector_entry_point"])
+def test_real_vector_envs_repeat(mode):
+    envs = open_envs(lambda: gymnasium.make_vec("CartPole-v1", 2, mode), 5)
+    runs = []
+    for _ in range(2):
+        envs.reset(3)
+        runs.append([step(envs)[0] for _ in range(25)])
+    envs.close()
+    assert envs.num_envs == 2 and sum(outcome.done.sum() for outcome in runs[0]) >= 4
+    np.testing.assert_equal(*runs)
+
+
+def test_masks_in_batched_infos():
+    envs = open_envs(SyncVectorEnv([TaxiEnv] * 3), 1)
+    envs.reset(0)
+    _, view = step(envs)
+    masks = [taxi.action_mask(taxi.s).tolist() for taxi in envs.envs[0].envs]
+    assert view.legal[:, 0].tolist() == masks
+
+
+def test_a_limit_that_cannot_be_applied_is_refused():
+    with pytest.raises(ValueError, match="resets its envs only all together"):
+        open_envs(gymnasium.make_vec("CartPole-v1", 2, "vector_entry_point"), 1, 5)
