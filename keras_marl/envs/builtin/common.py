@@ -59,7 +59,23 @@ def offsets(origins: Tensor, points: Tensor) -> Tensor:
 
 def distances(origins: Tensor, points: Tensor) -> Tensor:
     """`[env, origin, point]`."""
-    return length(offsets(origins, points))
+    x, y = _offsets_by_axis(origins, points)
+    return ops.sqrt(x * x + y * y)
+
+
+def repel(origins: Tensor, points: Tensor, strength: Callable[[Tensor], Tensor]) -> Tensor:
+    """`[env, origin, 2]`: the sum of pushes away from the points, each `strength(distances)` long.
+
+    An origin may be among the points: at distance zero there is no direction, and so no push.
+    """
+    distance = distances(origins, points)
+    scale = -strength(distance) / ops.maximum(distance, 1e-12)
+    return ops.stack([ops.sum(scale * x, axis=2) for x in _offsets_by_axis(origins, points)], -1)
+
+
+def _offsets_by_axis(origins: Tensor, points: Tensor) -> list[Tensor]:
+    # Without a last axis of two, XLA's loops over the pairs run faster.
+    return [points[:, None, :, axis] - origins[:, :, None, axis] for axis in (0, 1)]
 
 
 def of_others(values: Tensor) -> Tensor:

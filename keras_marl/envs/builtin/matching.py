@@ -14,7 +14,7 @@ from keras_marl.types import Tensor
 
 # Time and memory double with each further agent.
 MOST_AGENTS = 12
-_MOST_FOR_PERMUTATIONS = 5
+_MOST_FOR_PERMUTATIONS = 4
 
 
 def matched_costs(costs: Tensor) -> Tensor:

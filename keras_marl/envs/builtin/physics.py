@@ -5,7 +5,7 @@ from typing import Any
 from keras import ops
 
 from keras_marl.envs.base import State
-from keras_marl.envs.builtin.common import length, offsets
+from keras_marl.envs.builtin.common import length, repel
 from keras_marl.types import Tensor
 
 TIME_STEP = 0.1
@@ -22,14 +22,13 @@ def at_rest(positions: Tensor, **rest: Tensor) -> State:
 def repulsion(positions: Tensor, bodies: Tensor, reach: Any) -> Tensor:
     """`[env, agent, 2]`: the force of `bodies` on each agent.
 
-    `reach` is the sum of the two radii, a number or `[agent, body]`. An agent may be among the
-    bodies: at distance zero there is no direction, and so no force.
+    `reach` is the sum of the two radii, a number or `[agent, body]`.
     """
-    towards = offsets(positions, bodies)
-    distance = length(towards)
-    overlap = SOFTNESS * ops.softplus((reach - distance) / SOFTNESS)
-    strength = -STIFFNESS * overlap / ops.maximum(distance, 1e-12)
-    return ops.sum(towards * strength[..., None], axis=2)
+
+    def force(distance: Tensor) -> Tensor:
+        return STIFFNESS * SOFTNESS * ops.softplus((reach - distance) / SOFTNESS)
+
+    return repel(positions, bodies, force)
 
 
 def advance(state: State, force: Tensor, top_speed: Any = None, *, classic: bool) -> State:

@@ -187,11 +187,9 @@ def _fight(state: State, targets: Tensor, headings: Tensor) -> tuple[Tensor, Ten
 
 def _separate(places: Tensor, alive: Tensor) -> Tensor:
     """Moves each of two living units that overlap back by half of the overlap."""
-    towards = common.offsets(places, places)
-    distance = common.length(towards)
-    overlap = where(alive[:, None] & alive[..., None], ops.relu(2 * RADIUS - distance))
-    share = overlap / 2 / ops.maximum(distance, 1e-12)
-    return _inside(places - ops.sum(towards * share[..., None], axis=2))
+    both = alive[:, None] & alive[..., None]
+    pushes = common.repel(places, places, lambda apart: where(both, ops.relu(RADIUS - apart / 2)))
+    return _inside(places + pushes)
 
 
 def _describe_units(state: State) -> Tensor:

@@ -18,9 +18,10 @@ SIDE = 20
 ROADS = np.arange(2, SIDE, 3)
 LANES = 2 * len(ROADS)
 
-# A cell is the one number x + ROW * y; a row has room for the queues off the map.
-ROW = 2**15
-NOWHERE = 2**30
+# A cell is the one number x + ROW * y. The margin holds the cells next to the map.
+ROW = SIDE + 2
+CELLS = ROW * ROW
+EMPTY = CELLS - 1  # off the map, so no car is ever found here
 
 
 class Layout(NamedTuple):
@@ -77,8 +78,7 @@ class Traffic(common.BuiltinEnv):
         layout, turning = _layout(state), state["turning"]
         driven = (layout.along > 0) & (layout.along < SIDE)
         goes = (layout.along <= 0) | (driven & (actions > 0))
-        yields, free = _right_of_way(layout, goes)
-        moves = goes & ~yields & free
+        moves, collides = _right_of_way(layout, goes, turning)
 
         crosses = moves & layout.approaching
         turns, vertical = crosses & turning, state["vertical"]
@@ -92,26 +92,26 @@ class Traffic(common.BuiltinEnv):
         blocked = ops.where(layout.approaching, ops.where(turning, -5.0, -10.0), -1.0)
         rewards = ops.where(driven & ~moves, ops.where(goes, blocked, -0.5), 0.1)
         metrics = {
-            "collisions": ops.sum(common.floats(yields & free), axis=1),
+            "collisions": ops.sum(common.floats(collides), axis=1),
             "stalls": ops.sum(common.floats(layout.approaching & ~goes), axis=1),
         }
         all_left = ops.all(_along(state) >= SIDE, axis=1)
         return Transition(state, where(_on_map(layout.along), rewards), all_left, metrics)
 
     def observe(self, state: State) -> Tensor:
-        return common.side_by_side(state["turning"], _neighbors(state) >= 0)
+        return common.side_by_side(state["turning"], self.senders(state) >= 0)
 
     def alive(self, state: State) -> Tensor:
         return _on_map(_along(state))
 
     def senders(self, state: State) -> Tensor:
-        return ops.right_shift(_neighbors(state), 1)
+        layout = _layout(state)
+        return _cars_in(layout, ops.stack([layout.behind, layout.intended, layout.opposite], -1))
 
     def central_state(self, state: State) -> Tensor:
         """Each car's intent and its neighbours': 1 to turn, -1 to go straight, 0 for no car."""
-        neighbors = _neighbors(state)
-        theirs = where(neighbors >= 0, 2 * ops.bitwise_and(neighbors, 1) - 1)
-        return common.side_by_side(ops.where(state["turning"], 1.0, -1.0), theirs)
+        intents, neighbors = ops.where(state["turning"], 1.0, -1.0), self.senders(state)
+        return common.side_by_side(intents, where(neighbors >= 0, _of(intents, neighbors)))
 
 
 def _along(state: State) -> Tensor:
@@ -135,51 +135,58 @@ def _layout(state: State) -> Layout:
         along,
         approaching,
         cell,
-        cell - ops.where(just_crossed, 2 * forward, forward),
+        ops.where(along > 0, cell - ops.where(just_crossed, 2 * forward, forward), EMPTY),
         cell + ops.where(approaching, across, forward),
-        ops.where(approaching, cell + 2 * forward - diagonal, -NOWHERE),
+        ops.where(approaching, cell + 2 * forward - diagonal, EMPTY),
     )
 
 
-def _look_up(wanted: Tensor, cells: Tensor, values: Tensor) -> Tensor:
-    """The value of the car whose cell is `wanted`, or -1; all `[env, car]`."""
-    found = ops.equal(cells[:, :, None], wanted[:, None])
-    return ops.max(ops.where(found, values[..., None], -1), axis=1)
-
-
-def _neighbors(state: State) -> Tensor:
-    """`[env, car, slot]`: twice the neighbour's index plus its intent, or -1 for nobody."""
-    layout = _layout(state)
+def _cars_in(layout: Layout, cells: Tensor) -> Tensor:
+    """The car in each of the cells `[env, car, slot]`, or -1. Off the map none sees or is seen."""
+    num_envs, count = layout.cell.shape
     on_map = _on_map(layout.along)
-    values = 2 * ops.arange(on_map.shape[1], dtype="int32") + ops.cast(state["turning"], "int32")
-    cells = ops.where(on_map, layout.cell, NOWHERE)
-    slots = (layout.behind, layout.intended, layout.opposite)
-    found = ops.stack([_look_up(wanted, cells, values) for wanted in slots], axis=-1)
-    return where(on_map, found, -1)
+    first = CELLS * np.arange(num_envs, dtype="int32")[:, None]
+    grid = ops.scatter(
+        (first + where(on_map, layout.cell))[..., None],
+        ops.where(on_map, np.arange(1, count + 1, dtype="int32"), 0),
+        (num_envs * CELLS,),
+    )
+    return backend.gather(grid, first[..., None] + where(on_map, cells, EMPTY)) - 1
 
 
-def _right_of_way(layout: Layout, goes: Tensor) -> tuple[Tensor, Tensor]:
-    """Which cars lose their intended cell to a rival, and whose cell is left by its occupant.
+def _of(values: Tensor, cars: Tensor) -> Tensor:
+    """The `[env, car]` values of the given cars; for -1, any."""
+    return backend.gather(values, ops.maximum(cars, 0), axis=1, batch_axes=1)
 
-    This equals moving the cars one at a time by descending x + y. An occupant always moves before
-    the cars that want its cell, so a queue moves if its head does. Rivals have equal x + y, and
-    the lower index goes first.
+
+def _right_of_way(layout: Layout, goes: Tensor, turning: Tensor) -> tuple[Tensor, Tensor]:
+    """Which cars move, and which are blocked by a rival that has just taken their cell.
+
+    This equals moving the cars one at a time by descending x + y. A car always moves before those
+    that want its cell, so a queue moves if its head does. Rivals have equal x + y, and the lower
+    index goes first.
     """
     num_envs, count = goes.shape
-    cars = np.arange(count, dtype="int32")[None]
-    first_claim = _look_up(layout.intended, ops.where(goes, layout.intended, NOWHERE), count - cars)
-    yields = goes & layout.approaching & (first_claim > count - cars)
+    cars = np.arange(count, dtype="int32")
+    around = _cars_in(layout, ops.stack([layout.intended, layout.opposite], axis=-1))
+    ahead, rival = ops.unstack(around, axis=-1)
+    contested = (rival >= 0) & _of(goes, rival) & (_of(turning, rival) ^ turning)
+    yields = goes & contested & (rival < cars)
+
+    # Before the map, only the car that started next in the same lane can be in the way.
+    leader = np.maximum(cars - LANES, 0)
+    queued = ops.equal(backend.gather(layout.along, leader, axis=1), layout.along + 1)
+    ahead = ops.where((layout.along < 0) & queued, leader, ahead)
 
     # Each car points to the car that it waits for, or to one of two ends, which point to
     # themselves. Following the pointers doubles their reach.
-    free, blocked = count, count + 1
-    cells = ops.where(layout.along < SIDE, layout.cell, NOWHERE)
-    ahead = _look_up(layout.intended, cells, ops.where(goes & ~yields, cars, blocked))
-    ends = np.tile(np.array([free, blocked], "int32"), (num_envs, 1))
-    pointers = ops.concatenate([ops.where(ahead < 0, free, ahead), ends], axis=1)
+    free, stuck = count, count + 1
+    pointers = ops.where(goes & ~yields, ops.where(ahead < 0, free, ahead), stuck)
+    ends = np.tile(np.array([free, stuck], "int32"), (num_envs, 1))
     pointers = backend.repeat(
         (count - 1).bit_length(),
-        lambda _, pointers: backend.gather(pointers, pointers, axis=1, batch_axes=1),
-        pointers,
+        lambda _, pointers: _of(pointers, pointers),
+        ops.concatenate([pointers, ends], axis=1),
     )
-    return yields, ops.equal(pointers[:, :count], free)
+    moves = ops.equal(pointers[:, :count], free)
+    return moves, yields & _of(moves, rival)

@@ -107,10 +107,10 @@ def test_two_cars_conflict_exactly_when_their_intents_differ():
 
 
 def test_the_longest_queue_follows_its_head():
-    env = envs.make("traffic", N=17)
-    queue = [[x, 2] for x in range(-3, 20) if x not in ROADS]
+    env = envs.make("traffic", N=14)
+    queue = [[x, 2] for x in range(20) if x not in ROADS]
     state = start(env, 2, positions=queue, vertical=False, turning=False)
-    result = step(env, state, [[GO] * 17, [GO] * 16 + [STOP]])
+    result = step(env, state, [[GO] * 14, [GO] * 13 + [STOP]])
     assert result.state["positions"].tolist() == [[*queue[1:], [20, 2]], queue]
 
 
