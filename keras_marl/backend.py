@@ -91,12 +91,16 @@ def repeat(count: Any, body: Callable[[Tensor, Any], Any], carry: Any) -> Any:
 
 
 def scan(
-    body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any, reverse: bool = False
+    body: Callable[[Any, Any], tuple[Any, Any]],
+    carry: Any,
+    inputs: Any,
+    reverse: bool = False,
+    proceed: Callable[[Any], Tensor] = lambda carry: True,
 ) -> tuple[Any, Any]:
     """`carry, output = body(carry, input)` along the first axis, with the outputs stacked.
 
     Differentiable. `body` is traced twice, first only to learn the shapes of its outputs, so it
-    must not assign variables.
+    must not assign variables. Once `proceed(carry)` is false, the remaining outputs are zeros.
     """
     length = optree.tree_leaves(inputs)[0].shape[0]
     first_carry, first = body(carry, tree_map(lambda x: x[-1 if reverse else 0], inputs))
@@ -113,8 +117,11 @@ def scan(
         written = [a.write(time, x) for a, x in zip(arrays, output_structure.flatten_up_to(output))]
         return index + 1, carry_structure.flatten_up_to(carry), written
 
+    def running(index: Tensor, carried: list[Tensor], arrays: list[Any]) -> Tensor:
+        return tf.logical_and(index < length, proceed(carry_structure.unflatten(carried)))
+
     _, carried, arrays = tf.while_loop(
-        lambda index, *_: index < length, step, (0, carried, arrays), maximum_iterations=length
+        running, step, (0, carried, arrays), maximum_iterations=length
     )
     stacked = [tf.ensure_shape(a.stack(), (length, *x.shape)) for a, x in zip(arrays, outputs)]
     return carry_structure.unflatten(carried), output_structure.unflatten(stacked)

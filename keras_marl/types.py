@@ -111,6 +111,7 @@ class Carry(NamedTuple):
     # Messages on their way, newest first; the last column is 1 where one was sent.
     outbox: Tensor = None  # float32 [env, agent, 1 + delay, message_size + 1]
     spent: Tensor = None  # float32 [env, agent]: messages sent in this life
+    noise: Tensor = None  # float32 [env, agent, action_size]: correlated exploration noise
 
 
 class Faults(NamedTuple):
@@ -139,12 +140,16 @@ class Trajectory(NamedTuple):
 
     view: View
     actions: Tensor  # float32 [time, env, agent, action_size]: action vectors
-    acted: Tensor  # bool [time, env, agent]
     rewards: Tensor
     terminated: Tensor
     truncated: Tensor
     next_view: View
-    records: tuple[Record, ...]  # one for each team
+    records: tuple[Record, ...]  # one for each player
+
+    @property
+    def acted(self) -> Tensor:
+        """bool `[time, env, agent]`: where a row holds a transition."""
+        return self.view.alive
 
 
 class VectorEnv(Protocol):
@@ -161,5 +166,5 @@ class VectorEnv(Protocol):
     def step(self, numbers: np.ndarray) -> tuple[Outcome, View]:
         """Takes action numbers `[env, agent, action_width]`; gives the view to act on next too."""
 
-    def close(self) -> None:
-        """Closes the envs that were made here; an instance that the user gave stays open."""
+    def close(self, everything: bool = False) -> None:
+        """Closes the envs that were made here; with `everything`, the user's own instance too."""

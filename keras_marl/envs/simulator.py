@@ -27,6 +27,7 @@ class Simulator:
 
     def __init__(self, env: CompiledEnv, max_episode_length: int | None = None) -> None:
         self.env = env
+        self._programs: dict[int, tuple[backend.Compiled, backend.Compiled]] = {}
         limits = [n for n in (env.max_episode_length, max_episode_length) if n is not None]
         self.limit = min(limits, default=None)
         self.metrics = {
@@ -43,7 +44,8 @@ class Simulator:
             ObservationLayout(env.observation_space(agent)) for agent in self._agents
         )
         self._actions = tuple(ActionLayout(env.action_space(agent)) for agent in self._agents)
-        view = backend.shapes_of(lambda key: self.start(2, Random(key)).view, backend.make_key(0))
+        view, ends = backend.shapes_of(self._probe, backend.make_key(0))
+        self.can_end = self.limit is not None or ends is not None
         self.spec = EnvSpec(
             self._agents,
             self._observations,
@@ -101,6 +103,23 @@ class Simulator:
 
         return outcome, backend.cond(ops.any(done), restart, running)
 
+    def compiled(self, num_envs: int) -> tuple[backend.Compiled, backend.Compiled]:
+        """`start` and `step` as programs of their own, which take a key."""
+        if num_envs not in self._programs:
+            self._programs[num_envs] = (
+                backend.compile(lambda key: self.start(num_envs, Random(key))),
+                backend.compile(
+                    lambda running, numbers, key: self.step(running, numbers, Random(key))
+                ),
+            )
+        return self._programs[num_envs]
+
+    def _probe(self, key: Tensor) -> tuple[View, Tensor]:
+        random, width = Random(key), max(layout.width for layout in self._actions)
+        start = self.start(2, random)
+        actions = self._format(ops.zeros((2, len(self._agents), width)))
+        return start.view, Transition(*self.env.step(start.state, actions, random)).terminated
+
     def _view(self, state: State, fresh: Tensor, over: Tensor = None) -> View:
         env, shape = self.env, tuple(fresh.shape)
         size = max(layout.size for layout in self._observations)
@@ -151,10 +170,7 @@ class SteppedSimulator:
 
     def __init__(self, simulator: Simulator, num_envs: int) -> None:
         self.spec, self.metrics, self.num_envs = simulator.spec, simulator.metrics, num_envs
-        self._start = backend.compile(lambda key: simulator.start(num_envs, Random(key)))
-        self._step = backend.compile(
-            lambda simulation, numbers, key: simulator.step(simulation, numbers, Random(key))
-        )
+        self._start, self._step = simulator.compiled(num_envs)
 
     def reset(self, seed: int) -> View:
         self._seed, self._steps = seed, 0
@@ -167,7 +183,20 @@ class SteppedSimulator:
         outcome, self.simulation = self._step(self.simulation, numbers, key)
         return backend.to_numpy((outcome, self.simulation.view))
 
-    def close(self) -> None:
+    def raw(self, index: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """One env's observations and infos by agent, for the agents that are to act."""
+        view = tree_map(lambda values: values[index], backend.to_numpy(self.simulation.view))
+        observations, infos = {}, {}
+        for member in np.flatnonzero(view.alive):
+            agent, layout = self.spec.agents[member], self.spec.observations[member]
+            observations[agent] = layout.unflatten(view.observations[member])
+            infos[agent] = {}
+            if view.legal is not None:
+                legal = view.legal[member, : self.spec.actions[member].size]
+                infos[agent]["action_mask"] = legal.astype(np.int8)
+        return observations, infos
+
+    def close(self, everything: bool = False) -> None:
         """There is nothing to release."""
 
 

@@ -1,0 +1,246 @@
+"""The update of the on-policy actor-critic family."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from keras_marl import backend
+from keras_marl.algorithms import returns
+from keras_marl.algorithms.critic_inputs import CriticInputs
+from keras_marl.algorithms.learner import Learner, Lesson, Statistics
+from keras_marl.communication.graph import team_view
+from keras_marl.models.normalizer import Moments
+from keras_marl.players import Lineup
+from keras_marl.team_policy import Exploration
+from keras_marl.tensors import join, masked_mean, merge, where
+from keras_marl.types import Record, Tensor, Trajectory, View, tree_map
+
+
+class Leftovers(NamedTuple):
+    """What one rollout leaves for the next."""
+
+    critic_memory: Tensor
+    # Its last steps, whose messages arrive in the next and must be credited there.
+    tail: tuple[View, Record] | None
+
+
+class Targets(NamedTuple):
+    """What stays fixed through the updates on one rollout, `[time, env, agent, ...]`."""
+
+    actions: Tensor
+    advantages: Tensor
+    returns: Tensor  # normalised, like the critic's outputs
+    values: Tensor
+    context: Tensor
+    critic_memory: Tensor
+
+
+class ActorCriticLearner(Learner):
+    statistics = ("actor_loss", "critic_loss", "value", "entropy", "approximate_kl")
+    statistics += ("actor_gradient_norm", "critic_gradient_norm")
+
+    def actor_head(self, member: int) -> str:
+        return "policy" if self.spec.actions[member].discrete else "gaussian"
+
+    def set_up(self) -> None:
+        settings, spec = self.settings, self.spec
+        # An attention critic sees its team by attending to it.
+        central = settings.critic_scope == "all" and not settings.critic.attends
+        self._uses_state = central and spec.state_size > 0
+        if central and not self._uses_state:
+            self.refuse_turns("see all observations, for want of a `state()`,")
+        if settings.critic_sees_actions:
+            self.refuse_turns("value joint actions")
+        if settings.critic_sees_messages and not settings.messages:
+            raise ValueError(f"{self.title} sends no messages: leave out `critic_sees_messages`.")
+        self.inputs = CriticInputs(
+            self,
+            inbox=settings.critic_sees_messages,
+            state=self._uses_state,
+            observations=range(len(spec.agents)) if central and not self._uses_state else (),
+            actions=self.members if settings.critic_sees_actions else (),
+        )
+        self.critics = self.make_critics("critic", self.inputs.used)
+        if settings.normalize_returns and "returns" not in self.parts.layers:
+            self.parts.layers["returns"] = Moments((len(self.groups),), 1e5, self.label("returns"))
+        self.make_optimizer("actor", settings.learning_rate, "actor", "messages")
+        self.make_optimizer("critic", settings.critic_learning_rate, "critic")
+        self._lag = self.policy.link.lag if self.policy.link else 0
+        self._membership = np.eye(len(self.groups), dtype="float32")[
+            self.group_of
+        ]  # [agent, group]
+
+    @property
+    def reads(self) -> set[str]:
+        return super().reads | ({"state"} if self._uses_state else set())
+
+    def exploration(self) -> Exploration:
+        return Exploration("sample")
+
+    def default_rollout_length(self, num_envs: int) -> int:
+        return max(self.settings.rollout_steps // num_envs, self.settings.shortest_rollout)
+
+    def initial_state(self, blank: Trajectory, lineup: Lineup) -> Leftovers:
+        view, size = team_view(blank.view, self.members), self.critics.memory_size
+        memory = np.zeros((*view.alive.shape[1:], size), "float32") if size else None
+        rows = (view._replace(state=None), self.own_record(blank, lineup))
+        tail = tree_map(lambda x: np.repeat(backend.to_numpy(x), self._lag, axis=0), rows)
+        return Leftovers(memory, tail if self._lag else None)
+
+    def learn(self, lesson: Lesson, state: Leftovers) -> tuple[Leftovers, Statistics]:
+        settings, trajectory, lag = self.settings, lesson.trajectory, self._lag
+        steps, num_envs = trajectory.rewards.shape[:2]
+        record = self.own_record(trajectory, lesson.lineup)
+        targets, critic_memory = self._targets(lesson, record, state.critic_memory)
+
+        rows = (team_view(trajectory.view, self.members)._replace(state=None), record)
+        tail = None
+        if lag:
+            rows = tree_map(lambda old, new: join([old, new], 0), state.tail, rows)
+            last = lesson.length + np.arange(lag, dtype="int32")
+            tail = tree_map(lambda x: backend.gather(x, last), rows)
+        view = self.policy.scale(rows[0])
+
+        length = min(settings.sequence_length, steps)
+        sequences = -(-steps // length) * num_envs
+        minibatches = settings.minibatches or min(4, sequences)
+        if minibatches > sequences:
+            raise ValueError(
+                f"{self.title}: a rollout holds {sequences} sequences of {length} steps, too few "
+                f"for {minibatches} `minibatches`. Lower those or `sequence_length`, or "
+                "raise `rollout_length` or `num_envs`."
+            )
+        size, streams = sequences // minibatches, lesson.random.branch()
+
+        def minibatch(chosen: Tensor) -> Statistics:
+            # Row `t` of the rollout is row `t + lag` of `view`, after the last rollout's tail.
+            times = chosen // num_envs * length + np.arange(lag + length, dtype="int32")[:, None]
+            envs = chosen % num_envs
+            own_view, own_record = _rows((view, rows[1]), times, envs)
+            inside = (times < steps + lag)[..., None]
+            own_view = own_view._replace(alive=own_view.alive & inside)
+            pinned = ops.equal(times, lag) if lag else None
+            return self._update(own_view, own_record, pinned, _rows(targets, times[:length], envs))
+
+        def epoch(index: Tensor) -> Statistics:
+            if minibatches == 1:
+                return minibatch(ops.arange(sequences, dtype="int32"))
+            order = streams(index).permutation(sequences)[: size * minibatches]
+            order = ops.reshape(order, (minibatches, size))
+            return self.repeat(minibatches, lambda i: minibatch(backend.gather(order, i)))
+
+        due = ops.any(self.own(trajectory.acted))
+        statistics = self.repeat(ops.cast(due, "int32") * settings.update_epochs, epoch)
+        return Leftovers(critic_memory, tail), statistics
+
+    def _targets(self, lesson: Lesson, record: Record, memory: Tensor) -> tuple[Targets, Tensor]:
+        """The rollout's advantages and returns, and the critic's memory at its end."""
+        settings, trajectory, critics = self.settings, lesson.trajectory, self.critics
+        view, next_view = map(self.policy.own_view, (trajectory.view, trajectory.next_view))
+        context, next_context = self._contexts(lesson, record, view, next_view)
+        outputs, before, after = critics.unroll(view, memory, context, self.links(critics, view))
+        links = self.links(critics, next_view)
+        next_outputs, _ = critics.step(next_view.observations, after, next_context, links)
+        mean, deviation = self._return_scale()
+        values, next_values = (mean + deviation * x[..., 0] for x in (outputs, next_outputs))
+
+        rewards, terminated = self.own(trajectory.rewards), self.own(trajectory.terminated)
+        errors = returns.one_step_targets(rewards, next_values, terminated, settings.gamma) - values
+        decay = settings.gamma * settings.gae_lambda
+        advantages = returns.generalized_advantages(errors, view.alive, view.fresh, decay)
+        targets = where(view.alive, values + advantages)
+        if settings.normalize_returns:
+            self.parts.layers["returns"].merge(*self._moments(targets, view.alive))
+            mean, deviation = self._return_scale()
+        if settings.normalize_advantages:
+            _, center, variance = map(self._by_agent, self._moments(advantages, view.alive))
+            advantages = (advantages - center) / ops.sqrt(variance + 1e-12)
+        actions, scaled = self.own(trajectory.actions), (targets - mean) / deviation
+        fixed = Targets(actions, advantages, scaled, outputs[..., 0], context, before)
+        return fixed, None if after is None else after[-1]
+
+    def _contexts(
+        self, lesson: Lesson, record: Record, view: View, next_view: View
+    ) -> tuple[Tensor, Tensor]:
+        trajectory, random, policy = lesson.trajectory, lesson.random, self.policy
+        inbox = next_inbox = next_actions = None
+        if self.settings.critic_sees_messages or self.settings.critic_sees_actions:
+            step = policy.step(view, record.carry, record.faults)
+            following = policy.step(next_view, step.carry, policy.draw_faults(view.alive, random))
+            inbox, next_inbox = step.inbox, following.inbox
+            own = policy.distributions.sample(following.outputs, next_view.legal, random)
+            others = [a for a in range(len(self.spec.agents)) if a not in self.members]
+            parts = [where(next_view.alive, own), trajectory.actions[:, :, : len(others)]]
+            next_actions = merge(parts, [self.members, others], 2)  # only teammates' are read
+        return (
+            self.inputs(self.scaled(trajectory.view), trajectory.actions, inbox),
+            self.inputs(self.scaled(trajectory.next_view), next_actions, next_inbox),
+        )
+
+    def _update(self, view: View, record: Record, pinned: Tensor, targets: Targets) -> Statistics:
+        settings, distributions = self.settings, self.policy.distributions
+        own, old = tree_map(lambda x: x[self._lag :], (view, record.log_probabilities))
+
+        def loss() -> tuple[Tensor, Statistics]:
+            outputs = self.policy.unroll(view, record, pinned).outputs[self._lag :]
+            chances = distributions.log_probability(outputs, own.legal, targets.actions)
+            log_ratios = where(own.alive, chances - old)
+            if settings.clip_ratio:
+                gain = returns.clipped_policy_loss(
+                    log_ratios, targets.advantages, settings.clip_ratio
+                )
+            else:
+                gain = -chances * targets.advantages
+            memory = tree_map(lambda x: x[0], targets.critic_memory)
+            links = self.links(self.critics, own)
+            values = self.critics.unroll(own, memory, targets.context, links)[0][..., 0]
+            mean, deviation = self._return_scale()
+            terms = {
+                "actor_loss": gain,
+                "critic_loss": returns.clipped_value_loss(
+                    values, targets.values, targets.returns, settings.clip_value or None
+                ),
+                "entropy": distributions.entropy(outputs, own.legal),
+                "value": mean + deviation * values,
+                "approximate_kl": 0.5 * ops.square(log_ratios),
+            }
+            means = {name: masked_mean(term, own.alive) for name, term in terms.items()}
+            bonus = settings.entropy_weight * means["entropy"]
+            means["loss"] = means["actor_loss"] + means["critic_loss"] - bonus
+            # Each network follows the mean over its own agents.
+            return len(self.groups) * means["loss"], means
+
+        means, actor_norm, critic_norm = self.descend(loss, "actor", "critic")
+        return means | {"actor_gradient_norm": actor_norm, "critic_gradient_norm": critic_norm}
+
+    def _return_scale(self) -> tuple[Any, Any]:
+        """For each agent, the mean and deviation in which its critic's outputs are measured."""
+        if not self.settings.normalize_returns:
+            return 0.0, 1.0
+        moments = self.parts.layers["returns"]
+        return self._by_agent(moments.mean), self._by_agent(ops.maximum(moments.deviation(), 1e-2))
+
+    def _moments(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The count, mean and variance for each group of agents that share a network."""
+
+        def total(values: Tensor) -> Tensor:
+            return ops.sum(ops.sum(where(mask, values), (0, 1))[:, None] * self._membership, 0)
+
+        count = total(ops.ones_like(values))
+        mean = total(values) / ops.maximum(count, 1.0)
+        return count, mean, total(ops.square(values - self._by_agent(mean))) / ops.maximum(count, 1)
+
+    def _by_agent(self, by_group: Tensor) -> Tensor:
+        return ops.sum(ops.multiply(self._membership, by_group), axis=1)
+
+
+def _rows(record: Any, times: Tensor, envs: Tensor) -> Any:
+    """Gathers `[time, sequence]` from `[time, env]`; a time beyond the end reads the last row."""
+
+    def gather(values: Tensor) -> Tensor:
+        steps, num_envs = values.shape[:2]
+        flat = ops.reshape(values, (steps * num_envs, *values.shape[2:]))
+        return backend.gather(flat, ops.minimum(times, steps - 1) * num_envs + envs)
+
+    return tree_map(gather, record)

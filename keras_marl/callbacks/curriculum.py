@@ -1,0 +1,50 @@
+"""A curriculum of envs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_marl import checks
+
+
+class Curriculum(keras.callbacks.Callback):
+    """Moves the fit on to the next env whenever an epoch's success rate is high enough.
+
+    The envs may have other numbers of agents if the networks fit them, as attention networks do.
+    It adds `stage` to the logs: 0 in the env given to `fit`, 1 in the first of `envs`, and so on.
+
+    Args:
+        envs: The envs that follow the one given to `fit`.
+        monitor: The log that decides.
+        threshold: The value that it must reach.
+
+    Example:
+
+    >>> larger = [envs.make("coverage", N=n) for n in (5, 7, 10)]
+    >>> trainer.fit(envs.make("coverage", N=3), steps=10_000, callbacks=[Curriculum(larger)])
+    """
+
+    def __init__(self, envs: Sequence[Any], monitor: str = "success", threshold: float = 0.9):
+        super().__init__()
+        if not isinstance(envs, list | tuple) or not envs:
+            raise ValueError(f"`envs` must be a list of at least one env. Received: {envs!r}.")
+        self.envs, self.monitor = list(envs), monitor
+        self.threshold = checks.number("threshold", threshold, -float("inf"))
+        self.stage = 0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        engine = self.model._engine
+        self._arenas = [engine.fit.open(env) for env in self.envs]
+        for arena in self._arenas:
+            engine.roster_for(arena.spec)  # refuses now what would fail after hours
+        self.stage = 0
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self.monitor not in logs:
+            raise ValueError(checks.unknown("`monitor`", self.monitor, logs))
+        logs["stage"] = float(self.stage)
+        fit = self.model._engine.fit
+        if fit.epoch_is_current and logs[self.monitor] >= self.threshold and self._arenas:
+            fit.move_to(self._arenas.pop(0))
+            self.stage += 1

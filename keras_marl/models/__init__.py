@@ -1,0 +1,19 @@
+"""Networks. What an algorithm is given is a template: the sizes come from the env."""
+
+from keras_marl.models.attention import AttentionActor, AttentionCritic
+from keras_marl.models.feedforward import Actor, Critic, MessageHead, MLPActor, MLPCritic
+from keras_marl.models.recurrent import GRUActor, GRUCritic, LSTMActor, LSTMCritic
+
+__all__ = [
+    "Actor",
+    "AttentionActor",
+    "AttentionCritic",
+    "Critic",
+    "GRUActor",
+    "GRUCritic",
+    "LSTMActor",
+    "LSTMCritic",
+    "MLPActor",
+    "MLPCritic",
+    "MessageHead",
+]

@@ -1,0 +1,145 @@
+"""One network for a whole team, whose weights do not depend on the team's size."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_marl import checks
+from keras_marl.models.network import Network, Signature, register
+from keras_marl.tensors import join
+from keras_marl.types import Tensor
+
+
+class Attention(Network):
+    attends = True
+
+    def __init__(
+        self,
+        units: int = 64,
+        rounds: int = 3,
+        radius: float | None = None,
+        entities: Sequence[int] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.units = checks.count("units", units)
+        self.rounds = checks.count("rounds", rounds, 0)
+        self.radius = None if radius is None else checks.number("radius", radius)
+        if entities is not None and len(entities) != 2:
+            raise ValueError(f"`entities` must be (own, each). Received: {entities!r}.")
+        self.entities = entities and tuple(checks.count("entities", n) for n in entities)
+
+    def settings(self) -> dict[str, Any]:
+        entities = self.entities and list(self.entities)
+        return {
+            "units": self.units,
+            "rounds": self.rounds,
+            "radius": self.radius,
+            "entities": entities,
+        }
+
+    def fits(self, signature: Signature) -> bool:
+        split = self._split(signature)
+        if split is not None and split == self._split(self.sizes()):
+            signature = dataclasses.replace(signature, observation=self.sizes().observation)
+        return super().fits(signature)
+
+    def _split(self, signature: Signature) -> tuple[int, ...] | None:
+        """The sizes of an agent's own part and of each entity, if the observation has entities."""
+        split = self.entities or signature.entities
+        if split is None:
+            return None
+        rest = signature.observation.size - split[0]
+        if rest <= 0 or rest % split[1]:
+            raise ValueError(
+                f"An observation of {signature.observation.size} numbers is not {split[0]} own "
+                f"numbers followed by entities of {split[1]} each. Correct `entities`."
+            )
+        return tuple(split)
+
+    def make_torso(self) -> None:
+        if self.sizes().observation.images:
+            raise ValueError(f"{type(self).__name__} cannot read images. Use an MLP, LSTM or GRU.")
+
+        def dense(name: str, size: int = self.units, activation: Any = "relu") -> keras.Layer:
+            return keras.layers.Dense(size, activation, name=name)
+
+        self.embed_own = dense("embed_own")
+        if self._split(self.sizes()):
+            self.embed_entity = dense("embed_entity")
+            self.entity_query = dense("entity_query", activation=None)
+            self.entity_update = dense("entity_update")
+        if self.rounds:
+            self.project = dense("query_key_value", 3 * self.units, None)
+            self.update = dense("update")
+        self.hidden = dense("hidden")
+
+    def run_torso(
+        self, observations: Tensor, memory: Tensor, context: Tensor, links: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        agents = observations.shape[1]
+        split = self._split(self.sizes())
+        own = observations[..., : split[0]] if split else observations
+        hidden = _dense(self.embed_own, join([own, context]))  # [batch, agent, units]
+        if split:
+            count = (observations.shape[-1] - split[0]) // split[1]
+            entities = ops.reshape(observations[..., split[0] :], (-1, agents, count, split[1]))
+            entities = _dense(self.embed_entity, entities)
+            seen = _attend(_dense(self.entity_query, hidden), entities, entities)
+            hidden = _dense(self.entity_update, join([hidden, seen]))
+        others = ~ops.eye(agents, dtype="bool")
+        links = others if links is None else links & others
+        for _ in range(self.rounds):
+            query, key, value = ops.split(_dense(self.project, hidden), 3, axis=-1)
+            heard = _attend(query, key[:, None], value[:, None], links)
+            hidden = _dense(self.update, join([hidden, heard]))
+        return _dense(self.hidden, hidden), None
+
+
+@register
+class AttentionActor(Attention):
+    """An actor that attends over the entities it sees, then over its teammates.
+
+    All agents of a team share it, and the same weights serve a team of any size.
+
+    Args:
+        units: The size of every hidden layer.
+        rounds: Rounds of attention between agents, all with the same weights.
+        radius: Agents further apart than this do not hear each other. It needs an env that
+            gives positions.
+        entities: `(own, each)` if an observation is `own` numbers followed by entities of
+            `each` numbers. By default what the env declares, else no entities.
+
+    Example:
+
+    >>> algorithm = PPO(actor=AttentionActor(radius=1.0))
+    """
+
+    role = "actor"
+
+
+@register
+class AttentionCritic(Attention):
+    """A critic that sees its team through attention. The arguments are `AttentionActor`'s."""
+
+    role = "critic"
+
+
+def _dense(layer: keras.Layer, inputs: Tensor) -> Tensor:
+    outputs = layer(ops.reshape(inputs, (-1, inputs.shape[-1])))
+    return ops.reshape(outputs, (-1, *inputs.shape[1:-1], outputs.shape[-1]))
+
+
+def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor = None) -> Tensor:
+    """For each query `[..., units]`, the weighted mean of values `[..., item, units]`."""
+    # Broadcasts and sums: XLA is slow at batches of tiny matrix products.
+    scores = ops.sum(query[..., None, :] * keys, axis=-1) / math.sqrt(query.shape[-1])
+    if mask is None:
+        weights = ops.softmax(scores)
+    else:
+        weights = ops.where(mask, ops.softmax(ops.where(mask, scores, -1e9)), 0.0)
+    return ops.sum(weights[..., None] * values, axis=-2)

@@ -1,0 +1,212 @@
+"""Networks without memory: layers of our own, or a user's model."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+from gymnasium import spaces
+from keras import ops
+
+from keras_marl import checks
+from keras_marl.models.network import (
+    Encoder,
+    Network,
+    Signature,
+    activation_config,
+    layer_sizes,
+    register,
+)
+from keras_marl.tensors import join
+from keras_marl.types import Tensor
+
+
+class MLP(Network):
+    def __init__(
+        self, units: int | Sequence[int] = (64, 64), activation: Any = "relu", **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.units = layer_sizes(units)
+        self.activation = keras.activations.get(activation_config(activation))
+
+    def settings(self) -> dict[str, Any]:
+        return {"units": list(self.units), "activation": activation_config(self.activation)}
+
+    def make_torso(self) -> None:
+        layout = self.sizes().observation
+        self.encoder = Encoder(layout) if layout.images else None
+        self.hidden = [
+            keras.layers.Dense(size, self.activation, name=f"hidden_{index}")
+            for index, size in enumerate(self.units)
+        ]
+
+    def run_torso(
+        self, observations: Tensor, memory: Tensor, context: Tensor, links: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        features = join([self.encoder(observations) if self.encoder else observations, context])
+        for layer in self.hidden:
+            features = layer(features)
+        return features, None
+
+
+@register
+class MLPActor(MLP):
+    """An actor of dense layers, behind convolutions if the observation holds images.
+
+    Args:
+        units: The size of each hidden layer.
+        activation: Their activation.
+
+    Example:
+
+    >>> algorithm = MADDPG(actor=MLPActor(units=(400, 300)))
+    """
+
+    role = "actor"
+
+
+@register
+class MLPCritic(MLP):
+    """A critic of dense layers. The arguments are those of `MLPActor`."""
+
+    role = "critic"
+
+
+@register
+class MessageHead(MLP):
+    """Makes an agent's message, in [-1, 1], from its observation and its actor's memory.
+
+    Args:
+        size: The numbers in a message.
+        units: The size of each hidden layer.
+        activation: Their activation.
+
+    Example:
+
+    >>> algorithm = PPO(messages=MessageHead(8))
+    """
+
+    role = "messages"
+
+    def __init__(
+        self,
+        size: int = 8,
+        units: int | Sequence[int] = (64,),
+        activation: Any = "relu",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(units, activation, **kwargs)
+        self.size = checks.count("size", size)
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "size": self.size}
+
+    def step(self, *inputs: Tensor, **named: Tensor) -> tuple[Tensor, Tensor]:
+        return ops.tanh(super().step(*inputs, **named)[0]), None
+
+
+class Custom(Network):
+    def __init__(self, torso: keras.Layer, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not isinstance(torso, keras.Layer) or isinstance(torso, Network):
+            raise TypeError(
+                f"{type(self).__name__} takes a Keras model or layer that turns inputs into "
+                f"features. Received: {torso!r}."
+            )
+        self.torso = torso
+
+    def settings(self) -> dict[str, Any]:
+        return {"torso": keras.saving.serialize_keras_object(self.torso)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        torso = config["torso"]
+        if isinstance(torso, dict):
+            torso = keras.saving.deserialize_keras_object(torso)
+        return super().from_config({**config, "torso": torso})
+
+    def instantiate(self, signature: Signature, name: str) -> Self:
+        try:
+            torso = _clone(self.torso)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise ValueError(
+                f"The torso {self.torso.name!r} cannot be copied for each agent. Give "
+                f"{type(self.torso).__name__} a `get_config` that returns its arguments."
+            ) from error
+        config = {"torso": torso, "signature": signature.get_config(), "name": name}
+        network = type(self).from_config(config)
+        for frozen, copy in zip(self.torso.weights, torso.weights):
+            if not frozen.trainable and frozen.shape == copy.shape:
+                copy.assign(frozen)
+                copy.trainable = False
+        modal = keras.layers.Dropout | keras.layers.BatchNormalization
+        if any(isinstance(layer, modal) for layer in getattr(torso, "layers", ())):
+            warnings.warn(
+                "Networks always run with `training=False`, so that acting and learning agree: "
+                f"Dropout and BatchNormalization in {self.torso.name!r} will not adapt.",
+                stacklevel=2,
+            )
+        return network
+
+    def make_torso(self) -> None:
+        signature = self.sizes()
+        space = signature.observation.space
+        shaped = isinstance(space, spaces.Box) and len(space.shape) > 1
+        self._shape = space.shape if shaped else None
+        # Further inputs cannot join a picture, so they join what the torso made of it.
+        joins_late = shaped and signature.context_size
+        self.joint = keras.layers.Dense(64, "relu", name="joint") if joins_late else None
+
+    def run_torso(
+        self, observations: Tensor, memory: Tensor, context: Tensor, links: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if self._shape is None:
+            inputs = join([observations, context])
+        else:
+            inputs = ops.reshape(observations, (-1, *self._shape))
+            inputs = inputs / 255.0 if self.sizes().observation.byte_size else inputs
+        try:
+            features = self.torso(inputs)
+        except ValueError as error:
+            raise ValueError(
+                f"The torso of {self.name!r} must take inputs of shape {tuple(inputs.shape[1:])}. "
+                "Leave out its `keras.Input`, or give it that shape."
+            ) from error
+        if not ops.is_tensor(features):
+            raise ValueError(f"The torso of {self.name!r} must return one tensor of features.")
+        features = ops.reshape(features, (-1, math.prod(features.shape[1:])))
+        return (self.joint(join([features, context])) if self.joint else features), None
+
+
+@register
+class Actor(Custom):
+    """An actor made of any Keras model, followed by an output layer of the right size.
+
+    Args:
+        torso: A Sequential, Functional or subclassed model. Each agent gets a copy with new
+            weights; only frozen weights keep their values. It is given flat vectors, or if the
+            observation space is a Box of several axes, that shape (bytes scaled to [0, 1]).
+
+    Example:
+
+    >>> algorithm = PPO(actor=Actor(keras.Sequential([keras.layers.Dense(32, "gelu")])))
+    """
+
+    role = "actor"
+
+
+@register
+class Critic(Custom):
+    """A critic made of any Keras model, as in `Actor`; its input is all that the critic sees."""
+
+    role = "critic"
+
+
+def _clone(layer: keras.Layer) -> keras.Layer:
+    if isinstance(layer, keras.Sequential) and not layer.built:
+        # `clone_model` needs to know the inputs.
+        return keras.Sequential([_clone(part) for part in layer.layers], name=layer.name)
+    if isinstance(layer, keras.Sequential | keras.Function):
+        return keras.models.clone_model(layer, clone_function=_clone)
+    return type(layer).from_config(layer.get_config())

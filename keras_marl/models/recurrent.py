@@ -1,0 +1,84 @@
+"""Networks with memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_marl import checks
+from keras_marl.models.feedforward import MLP
+from keras_marl.models.network import register
+from keras_marl.tensors import join
+from keras_marl.types import Tensor
+
+
+class Recurrent(MLP):
+    cell_class: Any
+    states = 1  # vectors in the cell's state
+
+    def __init__(
+        self,
+        units: int | Sequence[int] = (64,),
+        activation: Any = "relu",
+        memory_units: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(units, activation, **kwargs)
+        if memory_units is None:
+            memory_units = self.units[-1] if self.units else 64
+        self.memory_units = checks.count("memory_units", memory_units)
+        self.memory_size = self.states * self.memory_units
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "memory_units": self.memory_units}
+
+    def make_torso(self) -> None:
+        super().make_torso()
+        self.cell = self.cell_class(self.memory_units, name="cell")
+
+    def run_torso(
+        self, observations: Tensor, memory: Tensor, context: Tensor, links: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        features, _ = super().run_torso(observations, None, context, links)
+        output, states = self.cell(features, ops.split(memory, self.states, axis=-1))
+        # The features bypass the cell too: what needs no memory is learned as fast as without.
+        return join([output, features]), join(states)
+
+
+@register
+class LSTMActor(Recurrent):
+    """An actor of dense layers and an LSTM cell, whose memory is empty when an episode starts.
+
+    Args:
+        units: The size of each dense layer before the cell.
+        activation: Their activation.
+        memory_units: The size of the cell; by default that of the last dense layer.
+
+    Example:
+
+    >>> algorithm = DQN(actor=LSTMActor(64), sequence_length=32)
+    """
+
+    role, cell_class, states = "actor", keras.layers.LSTMCell, 2
+
+
+@register
+class LSTMCritic(Recurrent):
+    """A critic with an LSTM cell. The arguments are those of `LSTMActor`."""
+
+    role, cell_class, states = "critic", keras.layers.LSTMCell, 2
+
+
+@register
+class GRUActor(Recurrent):
+    """An actor with a GRU cell. The arguments are those of `LSTMActor`."""
+
+    role, cell_class = "actor", keras.layers.GRUCell
+
+
+@register
+class GRUCritic(Recurrent):
+    """A critic with a GRU cell. The arguments are those of `LSTMActor`."""
+
+    role, cell_class = "critic", keras.layers.GRUCell

@@ -1,0 +1,150 @@
+"""Whatever chooses the actions of some of an env's agents, and all of them acting together."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_marl.backend import Random
+from keras_marl.communication.graph import team_view
+from keras_marl.models.distributions import Distributions
+from keras_marl.tensors import join, merge, pick, where
+from keras_marl.types import Carry, EnvSpec, Record, Tensor, Trajectory, View
+
+
+class Decision(NamedTuple):
+    actions: Tensor  # [env, agent, action_size]
+    carry: Carry = Carry()
+    record: Record = Record()
+    metrics: dict[str, Tensor] = {}  # [env] each
+
+
+class Player:
+    """Acts for the agents at `members` of an env. This one plays uniformly among legal actions."""
+
+    def __init__(self, name: str, spec: EnvSpec, members: Sequence[int]) -> None:
+        self.name, self.spec, self.members = name, spec, list(members)
+        self.agents = [spec.agents[member] for member in members]
+        self.layouts = [spec.actions[member] for member in members]
+        self.distributions = Distributions(self.layouts, False, spec.action_size)
+
+    @property
+    def metrics(self) -> dict[str, str]:
+        """What its decisions report, each with how an episode's values become one."""
+        return {}
+
+    @property
+    def reads(self) -> set[str]:
+        """The optional fields of a view, other than `legal`, that it needs."""
+        return set()
+
+    def initial_carry(self, num_envs: int) -> Carry:
+        return Carry()
+
+    def blank_record(self, num_envs: int) -> Record:
+        """Zeros in the shape of the records that it makes while training."""
+        return Record()
+
+    def act(
+        self, view: View, carry: Carry, random: Random, epsilon: Tensor, given: Tensor = None
+    ) -> Decision:
+        """Chooses from the env's whole view; greedily if `epsilon` is `None`.
+
+        `given` holds the action numbers that were chosen in Python, for all of the env's agents.
+        """
+        view = team_view(view, self.members)
+        return Decision(self.distributions.uniform(view.alive, view.legal, random))
+
+    def next_actions(self, batch: Trajectory, record: Record, random: Random) -> Tensor:
+        """What it would do at each next view, for another team's central critic."""
+        return self.act(batch.next_view, Carry(), random, None).actions
+
+
+class FunctionPlayer(Player):
+    """A Python function from observations, and infos if it takes them, to actions, by agent."""
+
+    def __init__(
+        self, name: str, spec: EnvSpec, members: Sequence[int], function: Callable[..., Any]
+    ) -> None:
+        super().__init__(name, spec, members)
+        self.function = function
+        try:
+            inspect.signature(function).bind({}, {})
+            self._takes_infos = "infos" in inspect.signature(function).parameters
+        except (TypeError, ValueError):
+            self._takes_infos = False
+
+    def choose(
+        self, observations: Mapping[str, Any], infos: Mapping[str, Any], numbers: np.ndarray
+    ) -> None:
+        """Calls the function for one env, and writes into that env's `[agent, width]` numbers."""
+        own = {agent: observations[agent] for agent in self.agents if agent in observations}
+        if not own:
+            return
+        extra = {"infos": {a: infos.get(a, {}) for a in own}} if self._takes_infos else {}
+        actions = self.function(own, **extra)
+        for agent, member, layout in zip(self.agents, self.members, self.layouts):
+            if agent not in own:
+                continue
+            if not isinstance(actions, Mapping) or agent not in actions:
+                raise ValueError(
+                    f"The function of team {self.name!r} must return a dict with an action for "
+                    f"each agent that it is given, here {list(own)}. Received: {actions!r}."
+                )
+            try:
+                numbers[member, : layout.width] = layout.to_numbers(actions[agent])
+            except ValueError as error:
+                raise ValueError(f"The function chose badly for {agent!r}: {error}.") from None
+
+    def act(
+        self, view: View, carry: Carry, random: Random, epsilon: Tensor, given: Tensor = None
+    ) -> Decision:
+        return Decision(self.distributions.from_numbers(pick(given, self.members, -2)))
+
+    def next_actions(self, batch: Trajectory, record: Record, random: Random) -> Tensor:
+        """The action recorded in the next row; where there is none, the last one again."""
+        actions = pick(batch.actions, self.members, -2)
+        going_on = pick(batch.acted & ~batch.view.fresh, self.members, -1)
+        return join([where(going_on[1:], actions[1:], actions[:-1]), actions[-1:]], axis=0)
+
+
+class Lineup:
+    """The players that together act for every agent of an env."""
+
+    def __init__(self, spec: EnvSpec, players: Sequence[Player]) -> None:
+        self.spec, self.players = spec, list(players)
+        self.functions = [player for player in players if isinstance(player, FunctionPlayer)]
+        self.metrics = {name: how for player in players for name, how in player.metrics.items()}
+        self.reads = {field for player in players for field in player.reads}
+        self._places = [player.members for player in players]
+        self._distributions = Distributions(spec.actions, False, spec.action_size)
+
+    def initial_carries(self, num_envs: int) -> tuple[Carry, ...]:
+        return tuple(player.initial_carry(num_envs) for player in self.players)
+
+    def act(
+        self,
+        view: View,
+        carries: Sequence[Carry],
+        random: Random,
+        epsilons: Tensor,
+        given: Tensor = None,
+    ) -> tuple[Decision, Tensor]:
+        """The decision of all, with a carry and a record for each player, and its action numbers.
+
+        `epsilons` has one entry for each player, or is `None` if all act greedily.
+        """
+        decisions = [
+            player.act(view, carry, random, None if epsilons is None else epsilons[index], given)
+            for index, (player, carry) in enumerate(zip(self.players, carries))
+        ]
+        actions, new_carries, records, metrics = zip(*decisions)
+        actions = self.merge(actions, view.alive)
+        reported = {name: value for metric in metrics for name, value in metric.items()}
+        numbers = self._distributions.to_numbers(actions)
+        return Decision(actions, new_carries, records, reported), numbers  # type: ignore[arg-type]
+
+    def merge(self, actions: Sequence[Tensor], alive: Tensor) -> Tensor:
+        """Each player's action vectors as one tensor over all agents, zero unless alive."""
+        return where(alive, merge(actions, self._places, -2))

@@ -1,0 +1,115 @@
+"""The policy that users call."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_marl import backend
+from keras_marl.backend import Random
+from keras_marl.envs.adapters import read_view
+from keras_marl.players import FunctionPlayer, Lineup, Player
+from keras_marl.team_policy import TeamPolicy
+from keras_marl.types import Carry, EnvSpec, Tensor, View
+
+
+class Policy:
+    """Chooses actions in one env, step by step, and keeps memories and messages itself.
+
+    It comes from `trainer.policy()` and uses the trainer's present weights. It can also be given
+    to another trainer as a team that does not learn.
+
+    Example:
+
+    >>> policy = trainer.policy()
+    >>> observations, infos = env.reset()
+    >>> policy.reset()
+    >>> while env.agents:
+    ...     observations, rewards, _, _, infos = env.step(policy(observations, infos))
+    """
+
+    def __init__(self, lineup: Lineup, epsilons: np.ndarray | None, key: np.ndarray) -> None:
+        self._lineup, self._epsilons, self._key = lineup, epsilons, key
+        self._act = backend.compile(self._step)
+        self._calls = 0
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the last episode. Call it whenever the env is reset."""
+        self._carries = self._lineup.initial_carries(1)
+        self._fresh = np.ones((1, len(self._lineup.spec.agents)), bool)
+
+    def __call__(self, observations: Any, infos: Any = None) -> Any:
+        """The actions of the agents in `observations`.
+
+        Args:
+            observations: A dict by agent name, as PettingZoo gives it; in a turn-based env, with
+                only the agent to move. For a Gymnasium env, its plain observation.
+            infos: The env's infos; needed only if they hold masks, neighbors or positions.
+
+        Returns:
+            A dict by agent name, or for a Gymnasium env a plain action.
+        """
+        spec = self._lineup.spec
+        view = read_view(spec, observations, infos)._replace(fresh=self._fresh)
+        given = None
+        if self._lineup.functions:
+            given = np.zeros((1, len(spec.agents), spec.action_width), "float32")
+            named = observations
+            if not isinstance(observations, Mapping):
+                named = dict(zip(spec.agents, observations))
+            for player in self._lineup.functions:
+                player.choose(named, infos if isinstance(infos, Mapping) else {}, given[0])
+        self._calls += 1
+        numbers, self._carries = self._act(view, self._carries, np.int32(self._calls), given)
+        # In a parallel env, an agent that is missing has died, and would come back as a new one.
+        self._fresh = ~view.alive & (self._fresh if spec.turn_based else True)
+        actions = {
+            agent: layout.to_action(own)
+            for agent, layout, own, alive in zip(
+                spec.agents, spec.actions, backend.to_numpy(numbers)[0], view.alive[0]
+            )
+            if alive
+        }
+        if spec.single_agent:
+            return actions[spec.agents[0]]
+        return actions if isinstance(observations, Mapping) else tuple(actions.values())
+
+    def _step(
+        self, view: View, carries: Sequence[Carry], call: Tensor, given: Tensor
+    ) -> tuple[Tensor, Any]:
+        random = Random(self._key).branch()(call)
+        decision, numbers = self._lineup.act(view, carries, random, self._epsilons, given)
+        return numbers, decision.carry
+
+    def _players(self, name: str, spec: EnvSpec, members: Sequence[int]) -> list[Player]:
+        """This policy as the players of some agents of an env."""
+        players = self._lineup.players
+        shares: dict[int, list[int]] = {}
+        for member in members:
+            owners = [i for i, player in enumerate(players) if spec.agents[member] in player.agents]
+            if not owners and len(players) > 1:
+                raise ValueError(
+                    f"The policy of team {name!r} has no actor for {spec.agents[member]!r}. "
+                    f"It acts for {', '.join(self._lineup.spec.agents)}."
+                )
+            shares.setdefault(owners[0] if owners else 0, []).append(member)
+        return [
+            move(players[owner], name, spec, own, greedy=False) for owner, own in shares.items()
+        ]
+
+
+def move(
+    player: Player,
+    name: str,
+    spec: EnvSpec,
+    members: Sequence[int],
+    greedy: bool,
+    channel: Any = None,
+) -> Player:
+    """A player of any kind, acting for agents of another env."""
+    if isinstance(player, TeamPolicy):
+        return player.moved(name, spec, members, greedy, channel)
+    if isinstance(player, FunctionPlayer):
+        return FunctionPlayer(name, spec, members, player.function)
+    return Player(name, spec, members)

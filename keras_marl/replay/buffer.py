@@ -1,0 +1,194 @@
+"""One ring buffer of steps, read as sequences of any length."""
+
+import os
+from typing import Any
+
+import numpy as np
+import optree
+from keras import ops
+
+from keras_marl import backend
+from keras_marl.backend import Random, Table
+from keras_marl.replay.priorities import Priorities
+from keras_marl.tensors import join, where
+from keras_marl.types import Tensor, Trajectory, View
+
+
+class Packing:
+    """Lays all fields of a step side by side, so that a batch is one gather.
+
+    Args:
+        blank: A trajectory of one step of one env, for its shapes.
+        byte_size: The leading columns of observations that are pixels, which are kept as uint8.
+    """
+
+    def __init__(self, blank: Trajectory, byte_size: int) -> None:
+        self._byte_size = byte_size
+        self._parts = [optree.tree_flatten(part) for part in self._split(blank)]
+        self.float_width, self.byte_width = (
+            sum(leaf.size for leaf in leaves) for leaves, _ in self._parts
+        )
+        self.bytes_per_step = 4 * self.float_width + self.byte_width
+
+    def __eq__(self, other: Any) -> bool:
+        return [([x.shape for x in leaves], tree) for leaves, tree in self._parts] == [
+            ([x.shape for x in leaves], tree) for leaves, tree in other._parts
+        ]
+
+    def pack(self, trajectory: Trajectory) -> list[Tensor]:
+        """The float32 rows `[time * env, width]`, and the uint8 ones if there are pixels."""
+        steps = trajectory.rewards.shape[0] * trajectory.rewards.shape[1]
+        return [
+            join([ops.reshape(ops.cast(x, dtype), (steps, -1)) for x in optree.tree_leaves(part)])
+            for part, dtype in zip(self._split(trajectory), ("float32", "uint8"))
+            if part is not None
+        ]
+
+    def unpack(self, tables: list[Tensor]) -> Trajectory:
+        """The inverse of `pack`, for rows `[time, env, width]`."""
+        parts = []
+        for rows, (blanks, structure) in zip(tables, self._parts):
+            leaves, start = [], 0
+            for blank in blanks:
+                values = rows[..., start : start + blank.size]
+                values = ops.reshape(values, (*rows.shape[:2], *blank.shape[2:]))
+                leaves.append(ops.cast(values, blank.dtype.name))
+                start += blank.size
+            parts.append(structure.unflatten(leaves))
+        if not self._byte_size:
+            return parts[0]
+        trajectory, pixels = parts
+        view, next_view = (
+            view._replace(observations=join([image, view.observations]))
+            for view, image in zip((trajectory.view, trajectory.next_view), pixels)
+        )
+        return trajectory._replace(view=view, next_view=next_view)
+
+    def fresh_columns(self) -> np.ndarray:
+        """Where `view.fresh` lies in a float row."""
+        leaves, structure = self._parts[0]
+        ends = np.cumsum([leaf.size for leaf in leaves])
+        columns = [np.arange(end - leaf.size, end) for leaf, end in zip(leaves, ends)]
+        return structure.unflatten(columns).view.fresh
+
+    def _split(self, trajectory: Trajectory) -> tuple[Trajectory, Any]:
+        size = self._byte_size
+        if not size:
+            return trajectory, None
+
+        def rest(view: View) -> View:
+            others = view.observations[..., size:]
+            return view._replace(observations=others if others.shape[-1] else None)
+
+        views = (trajectory.view, trajectory.next_view)
+        return (
+            trajectory._replace(view=rest(views[0]), next_view=rest(views[1])),
+            tuple(view.observations[..., :size] for view in views),
+        )
+
+
+class Replay:
+    """The last `capacity` steps of `num_envs` envs, with a set of priorities for each team.
+
+    Step `t` of env `e` is item `(t % rows) * num_envs + e`. A sequence is named by its first item
+    and runs on through the ends of episodes, where `view.fresh` tells learners to start anew.
+    """
+
+    def __init__(self, packing: Packing, capacity: int, num_envs: int) -> None:
+        self.packing, self.num_envs, self.rows = packing, num_envs, capacity // num_envs
+        self.size = self.rows * num_envs
+        _check_memory(self.size, packing.bytes_per_step)
+        widths = {"float32": packing.float_width, "uint8": packing.byte_width}
+        self.tables = [Table((self.size, width), dtype) for dtype, width in widths.items() if width]
+        self.head = Table((), "int32", zeroed=True)  # the row that is written next
+        self.filled = Table((), "int32", zeroed=True)  # in rows
+        self.priorities: dict[str, tuple[Priorities, int]] = {}  # with the team's sequence length
+        self.added = 0  # steps ever written, counted by the caller outside the program
+
+    def add(self, trajectory: Trajectory, length: Tensor) -> None:
+        """Appends the first `length` steps of each env."""
+        head, filled = self.head.value, self.filled.value
+        offsets = ops.arange(trajectory.rewards.shape[0], dtype="int32")
+        items = ops.reshape(self._items(head + offsets), (-1,))
+        real = ops.repeat(offsets < length, self.num_envs)
+        for table, rows in zip(self.tables, self.packing.pack(trajectory)):
+            table.write(items, where(real, rows, table.read(items)))
+        for priorities, window in self.priorities.values():
+            # A sequence can be drawn once its last step is in, at the highest priority so far.
+            starts = ops.arange(1 - window, offsets.shape[0], dtype="int32")
+            first = self._items(head + starts)
+            whole = (starts + window <= length) & (filled + starts >= 0)
+            new = ops.where(whole, priorities.highest.value, 0.0)[:, None]
+            values = ops.where((starts < length)[:, None], new, priorities.levels[0].read(first))
+            priorities.write(ops.reshape(first, (-1,)), ops.reshape(values, (-1,)))
+        self.head.assign((head + length) % self.rows)
+        self.filled.assign(ops.minimum(filled + length, self.rows))
+
+    def uniform(self, count: int, window: int, random: Random) -> Tensor:
+        """The first items of `count` sequences, none of them cut by the write head."""
+        return self._back(random.integers((count,), 0, self._choices(window)), window)
+
+    def newest(self, count: int, window: int) -> Tensor:
+        """The first items of the `count` latest whole sequences."""
+        return self._back(ops.arange(count, dtype="int32") % self._choices(window), window)
+
+    def read(self, starts: Tensor, window: int) -> Trajectory:
+        """Sequences as a trajectory `[window, sequence, agent, ...]`."""
+        items = (starts + self.num_envs * np.arange(window, dtype="int32")[:, None]) % self.size
+        return self.packing.unpack([table.read(items) for table in self.tables])
+
+    def prioritize(self, windows: dict[str, int]) -> None:
+        """Keeps priorities for exactly these teams; new ones start equal for all that is stored."""
+        self.priorities = {name: kept for name, kept in self.priorities.items() if name in windows}
+        for name in windows.keys() - self.priorities.keys():
+            rows = self.ordered_rows()
+            values = np.zeros((self.rows, self.num_envs), "float32")
+            values[rows[: max(len(rows) - windows[name] + 1, 0)]] = 1.0
+            priorities = Priorities(self.size)
+            priorities.fill(values.ravel())
+            self.priorities[name] = priorities, windows[name]
+        self.priorities = {name: self.priorities[name] for name in windows}
+
+    def ordered_rows(self) -> np.ndarray:
+        """The filled rows, oldest first."""
+        head, filled = backend.to_numpy((self.head.value, self.filled.value))
+        return np.arange(head - filled, head) % self.rows
+
+    def take_over(self, old: "Replay") -> None:
+        """Takes the steps of a replay that was filled by another number of envs."""
+        order = old.ordered_rows()
+        rows = min(len(order) * old.num_envs // self.num_envs, self.rows)
+        # Each env's steps end to end, cut into as many strips as there are envs now.
+        items = (order * old.num_envs + np.arange(old.num_envs)[:, None]).ravel()
+        items = items[len(items) - rows * self.num_envs :].reshape(self.num_envs, rows).T.ravel()
+        for table, source in zip(self.tables, old.tables):
+            values = np.zeros(table.shape, table.dtype)
+            values[: len(items)] = backend.to_numpy(source.read(items))
+            if table.dtype == "float32" and len(items):
+                joints = np.flatnonzero(items // old.num_envs == order[0])
+                values[joints[:, None], self.packing.fresh_columns()] = 1.0
+            table.assign(values)
+        self.head.assign(rows % self.rows)
+        self.filled.assign(rows)
+        self.added = len(items)
+
+    def _items(self, rows: Tensor) -> Tensor:
+        return (rows % self.rows)[:, None] * self.num_envs + np.arange(self.num_envs, dtype="int32")
+
+    def _choices(self, window: int) -> Tensor:
+        return ops.maximum(self.filled.value - window + 1, 1) * self.num_envs
+
+    def _back(self, distances: Tensor, window: int) -> Tensor:
+        return ((self.head.value - window + 1) * self.num_envs - 1 - distances) % self.size
+
+
+def _check_memory(steps: int, bytes_per_step: int) -> None:
+    if not hasattr(os, "sysconf"):
+        return
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if steps * bytes_per_step > memory:
+        raise ValueError(
+            f"A replay of {steps:,} steps needs {steps * bytes_per_step / 2**30:,.1f} GiB, but this "
+            f"machine has {memory / 2**30:.1f} GiB. Set `replay_capacity` well below "
+            f"{memory // bytes_per_step:,}."
+        )

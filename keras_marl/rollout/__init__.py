@@ -1,0 +1,1 @@
+"""Collecting trajectories, from compiled envs and from Python ones."""

@@ -1,0 +1,92 @@
+"""What the collectors have in common: what they are asked, and what they hand on."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from keras_marl.players import Lineup
+from keras_marl.tensors import where
+from keras_marl.types import Tensor, Trajectory, View, tree_map
+
+# `learn(trajectory, length, key, arguments)` is compiled with the rollout, or after it.
+Learn = Callable[[Trajectory, Tensor, Tensor, Any], Any]
+
+
+class Request(NamedTuple):
+    """One rollout. It ends early once either limit is reached."""
+
+    key: Tensor
+    length: Tensor  # int32: steps of each env
+    episodes: Tensor  # int32: finished episodes, over all envs
+    epsilons: Tensor = None  # float32 [player]; None to act greedily
+
+
+class Report(NamedTuple):
+    """What the logs need of a rollout, `[time, env, ...]`."""
+
+    rewards: Tensor
+    stepped: Tensor  # bool: some agent acted
+    done: Tensor
+    metrics: dict[str, Tensor]
+
+
+class Collector(Protocol):
+    num_envs: int
+    length: int
+    programs: list[Any]  # all that it has compiled
+
+    def start(self, arena: Any, seed: int) -> None:
+        """Begins new episodes in every env."""
+
+    def run(self, request: Request, arguments: Any = None) -> tuple[Report, Any]:
+        """Collects a rollout, and returns its report and what learning from it returned."""
+
+
+def narrow(view: View, reads: Collection[str]) -> View:
+    """Drops the optional fields that nobody reads, so that they are neither made nor stored."""
+    unread = {"state", "senders", "positions"}.difference(reads)
+    return view._replace(**dict.fromkeys(unread))
+
+
+def clean(trajectory: Trajectory) -> Trajectory:
+    """Zeros whatever belongs to no transition, so that no loss or gradient can depend on it."""
+    acted = trajectory.acted
+
+    def clean_view(view: View) -> View:
+        return view._replace(observations=where(view.alive, view.observations))
+
+    return trajectory._replace(
+        view=clean_view(trajectory.view),
+        actions=where(acted, trajectory.actions),
+        rewards=where(acted, trajectory.rewards),
+        terminated=acted & trajectory.terminated,
+        truncated=acted & trajectory.truncated,
+        next_view=clean_view(trajectory.next_view),
+    )
+
+
+def blank_trajectory(lineup: Lineup, num_envs: int, reads: Collection[str]) -> Trajectory:
+    """One step in which nobody acted, in NumPy."""
+    spec = lineup.spec
+    agents = len(spec.agents)
+
+    def zeros(*shape: int, dtype: str = "float32") -> np.ndarray:
+        return np.zeros((num_envs, *shape), dtype)
+
+    nobody = zeros(agents, dtype="bool")
+    view = View(
+        zeros(agents, spec.observation_size),
+        nobody,
+        nobody,
+        zeros(agents, spec.action_size, dtype="bool") if spec.masked else None,
+        zeros(agents if spec.state_per_agent else 1, spec.state_size) if spec.state_size else None,
+        zeros(agents, spec.sender_slots or agents, dtype="int32") if spec.has_graph else None,
+        zeros(agents, spec.position_size) if spec.position_size else None,
+    )
+    view = narrow(view, reads)
+    records = tuple(player.blank_record(num_envs) for player in lineup.players)
+    step = Trajectory(
+        view, zeros(agents, spec.action_size), zeros(agents), nobody, nobody, view, records
+    )
+    return tree_map(lambda values: values[None], step)

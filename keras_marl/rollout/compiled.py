@@ -1,0 +1,109 @@
+"""Rollouts in a compiled env: acting, stepping and learning are one program."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_marl import backend
+from keras_marl.backend import Random
+from keras_marl.envs.simulator import Simulation, Simulator
+from keras_marl.players import Lineup
+from keras_marl.rollout.collector import Learn, Report, Request, narrow
+from keras_marl.types import Tensor, Trajectory, tree_map
+
+
+class CompiledCollector:
+    """Collects `length` steps of `num_envs` episodes of a simulator at a time."""
+
+    def __init__(
+        self,
+        simulator: Simulator,
+        lineup: Lineup,
+        num_envs: int,
+        length: int,
+        reads: Collection[str],
+        learn: Learn | None = None,
+    ) -> None:
+        self.num_envs, self.length = num_envs, length
+        self._simulator, self._lineup, self._reads, self._learn = simulator, lineup, reads, learn
+        self._start = simulator.compiled(num_envs)[0]
+        self._run = backend.compile(self._iterate)
+        self.programs = [self._run, self._start]
+
+    def start(self, arena: Any, seed: int) -> None:
+        self.simulation = self._start(backend.make_key(seed))
+        self.carries = self._lineup.initial_carries(self.num_envs)
+        self.steps = 0  # of each env
+
+    def run(self, request: Request, arguments: Any = None) -> tuple[Report, Any]:
+        (self.simulation, self.carries), summary, learned = self._run(
+            self.simulation, self.carries, request, arguments
+        )
+        report, length, flaws = backend.to_numpy(summary)
+        if flaws.any():
+            raise ValueError(self._describe(flaws))
+        self.steps += int(length)
+        return tree_map(lambda values: values[:length], report), learned
+
+    def _iterate(
+        self, simulation: Simulation, carries: Any, request: Request, arguments: Any
+    ) -> tuple[Any, ...]:
+        streams = Random(request.key).branch()
+
+        def step(state: Any, time: Tensor) -> tuple[Any, tuple[Trajectory, Report]]:
+            simulation, carries, _, episodes = state
+            random, view = streams(time), narrow(simulation.view, self._reads)
+            decision, numbers = self._lineup.act(view, carries, random, request.epsilons)
+            outcome, simulation = self._simulator.step(simulation, numbers, random)
+            ends = (outcome.rewards, outcome.terminated, outcome.truncated)
+            next_view = narrow(outcome.view, self._reads)
+            row = Trajectory(view, decision.actions, *ends, next_view, decision.record)
+            metrics = outcome.metrics | decision.metrics
+            report = Report(outcome.rewards, ops.ones_like(outcome.done), outcome.done, metrics)
+            episodes += ops.sum(ops.cast(outcome.done, "int32"))
+            return (simulation, decision.carry, time + 1, episodes), (row, report)
+
+        zero = ops.zeros((), "int32")
+        (simulation, carries, length, _), (trajectory, report) = backend.scan(
+            step,
+            (simulation, carries, zero, zero),
+            ops.arange(self.length, dtype="int32"),
+            proceed=lambda state: (state[2] < request.length) & (state[3] < request.episodes),
+        )
+        flaws, learned = _flaws(trajectory), None
+        if self._learn is not None:
+            sound = ~ops.any(flaws > 0)
+            trajectory = trajectory._replace(
+                view=trajectory.view._replace(alive=trajectory.acted & sound)
+            )
+            learned = self._learn(trajectory, ops.where(sound, length, 0), request.key, arguments)
+        return (simulation, carries), (report, length, flaws), learned
+
+    def _describe(self, flaws: np.ndarray) -> str:
+        time, env, agent = np.argwhere(flaws)[0]
+        what = _PARTS[flaws[time, env, agent] - 1]
+        return (
+            f"{type(self._simulator.env).__name__} gave NaN or infinity in the {what} of "
+            f"{self._simulator.spec.agents[agent]!r}, at step {self.steps + time + 1} of env {env}. "
+            "Nothing was learned from this rollout. Correct the env."
+        )
+
+
+_PARTS = ("observation", "reward", "central state")
+
+
+def _flaws(trajectory: Trajectory) -> Tensor:
+    """int `[time, env, agent]`: which of `_PARTS`, counting from one, is not finite; else zero."""
+    views = (trajectory.view, trajectory.next_view)
+    parts = (
+        [view.observations for view in views],
+        [trajectory.rewards[..., None]],
+        [view.state for view in views if view.state is not None],
+    )
+    flaws = ops.zeros(trajectory.rewards.shape, "int32")
+    for code, arrays in reversed(list(enumerate(parts, 1))):
+        for values in arrays:
+            flaws = ops.where(ops.isfinite(ops.sum(values, axis=-1)), flaws, code)
+    return flaws

@@ -1,0 +1,113 @@
+"""Rollouts with Python in the loop: one compiled call acts for all agents of all envs."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from keras_marl import backend
+from keras_marl.backend import Random
+from keras_marl.players import Lineup
+from keras_marl.rollout.collector import Learn, Report, Request, narrow
+from keras_marl.rollout.turns import Turns
+from keras_marl.types import Tensor, Trajectory, View, tree_map
+
+
+class SteppedCollector:
+    """Collects `length` steps of each env of a `VectorEnv` at a time."""
+
+    def __init__(
+        self,
+        lineup: Lineup,
+        num_envs: int,
+        length: int,
+        reads: Collection[str],
+        learn: Learn | None = None,
+    ) -> None:
+        self.num_envs, self.length = num_envs, length
+        self._lineup, self._reads = lineup, reads
+        self._act = backend.compile(self._decide)
+        self._learn = learn and backend.compile(learn)
+        self.programs = [program for program in (self._learn, self._act) if program]
+
+    def start(self, arena: Any, seed: int) -> None:
+        self._envs = arena.vector_env(self.num_envs)
+        self._envs.with_state = "state" in self._reads
+        with self._closing_on_error():
+            self._view = narrow(self._envs.reset(seed), self._reads)
+        self.carries = self._lineup.initial_carries(self.num_envs)
+        self._turns = Turns(self._lineup) if self._lineup.spec.turn_based else None
+
+    def run(self, request: Request, arguments: Any = None) -> tuple[Report, Any]:
+        keys = np.random.default_rng(request.key).integers(2**32, size=(self.length, 2), dtype="u4")
+        rows, reports, episodes = [], [], 0
+        for key in keys[: request.length]:
+            view = self._view
+            self.carries, decided = self._act(
+                view._replace(state=None),
+                self.carries,
+                key,
+                request.epsilons,
+                self._ask_functions(),
+            )
+            numbers, metrics, noted = backend.to_numpy(decided)
+            with self._closing_on_error():
+                outcome, following = self._envs.step(numbers)
+            self._view = narrow(following, self._reads)
+            if self._learn:
+                ends = (outcome.rewards, outcome.terminated, outcome.truncated)
+                row = Trajectory(view, noted[0], *ends, narrow(outcome.view, self._reads), noted[1])
+                rows.append(self._turns.join(row) if self._turns else row)
+            stepped = view.alive.any(axis=1) | outcome.done
+            reports.append(
+                Report(outcome.rewards, stepped, outcome.done, outcome.metrics | metrics)
+            )
+            episodes += int(outcome.done.sum())
+            if episodes >= request.episodes:
+                break
+        if not self._learn:
+            return _stack_reports(reports), None
+        trajectory = tree_map(self._stack_padded, *rows)
+        learned = self._learn(trajectory, np.int32(len(rows)), request.key, arguments)
+        return _stack_reports(reports), learned
+
+    def _decide(
+        self, view: View, carries: Any, key: Tensor, epsilons: Tensor, given: Tensor
+    ) -> tuple[Any, Any]:
+        decision, numbers = self._lineup.act(view, carries, Random(key), epsilons, given)
+        noted = (decision.actions, decision.record) if self._learn else None
+        return decision.carry, (numbers, decision.metrics, noted)
+
+    def _ask_functions(self) -> np.ndarray | None:
+        if not self._lineup.functions:
+            return None
+        spec = self._lineup.spec
+        given = np.zeros((self.num_envs, len(spec.agents), spec.action_width), "float32")
+        for index, numbers in enumerate(given):
+            observations, infos = self._envs.raw(index)
+            for player in self._lineup.functions:
+                player.choose(observations, infos, numbers)
+        return given
+
+    def _stack_padded(self, *steps: np.ndarray) -> np.ndarray:
+        stacked = np.zeros((self.length, *steps[0].shape), steps[0].dtype)
+        stacked[: len(steps)] = steps
+        return stacked
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._envs.close(everything=True)
+            raise
+
+
+def _stack_reports(reports: Sequence[Report]) -> Report:
+    """A metric that an env reported only in some steps is NaN in the others."""
+    rewards, stepped, done, metrics = zip(*reports)
+    absent = np.full(done[0].shape, np.nan, "float32")
+    names = dict.fromkeys(name for step in metrics for name in step)
+    columns = {name: np.array([step.get(name, absent) for step in metrics]) for name in names}
+    return Report(np.array(rewards), np.array(stepped), np.array(done), columns)

@@ -1,0 +1,251 @@
+"""`MultiAgentTrainer`: what users call."""
+
+import contextlib
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import keras
+
+from keras_marl import checks
+from keras_marl.callbacks.progress import Progress
+from keras_marl.communication import Channel
+from keras_marl.models.network import Network, register
+from keras_marl.policy import Policy
+from keras_marl.training import evaluation, stock_callbacks
+from keras_marl.training.engine import Engine
+from keras_marl.training.epochs import Plan
+from keras_marl.training.loop import Fit
+from keras_marl.training.teams import read_algorithm
+from keras_marl.types import EnvSpec
+
+
+@register
+class MultiAgentTrainer(keras.Model):
+    """Trains the agents of an env.
+
+    Args:
+        algorithm: A name such as `"maddpg"`, an algorithm such as `MADDPG(tau=0.02)`, or a dict
+            from agent-name patterns to either, which makes a team of each entry. A team that
+            does not learn is `"random"`, a `Policy`, or a function from a dict of observations
+            to a dict of actions.
+        seed: Decides the initial weights and every later draw, the env's included.
+        normalize_observations: Whether networks get observations standardised by running
+            statistics, which are part of the weights.
+
+    Example:
+
+    >>> trainer = MultiAgentTrainer({"adversary_*": "maddpg", "agent_*": "ddpg"}, seed=0)
+    >>> history = trainer.fit("tag", episodes=200)
+    >>> trainer.evaluate("tag")["return/adversary"]
+    """
+
+    def __init__(
+        self,
+        algorithm: Any = "maddpg",
+        *,
+        seed: int | None = None,
+        normalize_observations: bool = False,
+        name: str = "multi_agent_trainer",
+    ) -> None:
+        super().__init__(name=name)
+        self._engine = Engine(
+            read_algorithm(algorithm),
+            random.randrange(2**31) if seed is None else checks.count("seed", seed, 0),
+            checks.flag("normalize_observations", normalize_observations),
+        )
+        self.stop_training = False
+
+    @property
+    def actors(self) -> Mapping[str, Network]:
+        """Each learning agent's actor, by name."""
+        return _ByAgent(self._engine, "actor")
+
+    @property
+    def critics(self) -> Mapping[str, Network]:
+        """Each learning agent's critic, by name. The DQN family has none."""
+        return _ByAgent(self._engine, "critic")
+
+    def build(self, env: Any) -> None:
+        """Creates every weight and optimizer slot from the env's spaces."""
+        if not isinstance(env, EnvSpec):
+            with self._engine.open(env) as arena:
+                env = arena.spec
+        self._engine.bind(env)
+        if not self.built:
+            self._networks = self._engine.roster.layers()
+            self.optimizer = stock_callbacks.Optimizers(self._engine.roster.optimizers())
+
+    def fit(
+        self,
+        env: Any,
+        episodes: int | None = None,
+        *,
+        steps: int | None = None,
+        num_envs: int | None = None,
+        episodes_per_epoch: int = 100,
+        steps_per_epoch: int | None = None,
+        max_episode_length: int | None = None,
+        validation_env: Any = None,
+        validation_episodes: int = 20,
+        callbacks: Any = None,
+        workers: int = 0,
+        verbose: str | int = "auto",
+    ) -> keras.callbacks.History:
+        """Trains for a number of episodes or of steps. A second call goes on from the first.
+
+        Args:
+            env: A built-in env or its name, a PettingZoo or Gymnasium env or its id, or a
+                function that returns one.
+            episodes: The episodes to finish. Give this or `steps`.
+            steps: The env steps to take, summed over all envs.
+            num_envs: Envs that run side by side: by default 16 compiled or 8 Python ones. An env
+                object runs alone.
+            episodes_per_epoch: The episodes in an epoch of a fit by `episodes`. A default rollout
+                also ends once that many have finished.
+            steps_per_epoch: The steps in an epoch of a fit by `steps`; by default a hundredth.
+            max_episode_length: Steps after which an episode is truncated.
+            validation_env: An env to play greedily after each epoch, logged as `val_<key>`.
+            validation_episodes: The episodes to play there, on the same seeds each time.
+            callbacks: Keras callbacks.
+            workers: Must be 0: envs are stepped in this process.
+            verbose: 0 for silence, 1 for a progress bar, 2 for a line each epoch. `"auto"` shows
+                the bar on a terminal and some twenty lines elsewhere.
+
+        Returns:
+            A `History` of each epoch's logs.
+        """
+        engine = self._engine
+        plan = Plan.read(episodes, steps, episodes_per_epoch, steps_per_epoch)
+        num_envs = None if num_envs is None else checks.count("num_envs", num_envs)
+        validation_episodes = checks.count("validation_episodes", validation_episodes)
+        if workers != 0:
+            raise ValueError("`workers` must be 0: this version steps envs in the main process.")
+        listed = stock_callbacks.read_callbacks(callbacks)
+        progress = Progress(verbose)
+        if not any(isinstance(callback, keras.callbacks.ProgbarLogger) for callback in listed):
+            listed.append(progress)
+
+        with contextlib.ExitStack() as resources:
+            resources.callback(progress.close)
+            fit = Fit(engine, plan, env, num_envs, max_episode_length, resources)
+            fit.arena.count_envs(num_envs)
+            self.build(fit.arena.spec)
+            if not engine.roster.learners:
+                raise ValueError("No team of this trainer learns. Give one an algorithm.")
+            if validation_env is not None:
+                fit.validation = fit.open(validation_env), validation_episodes
+                engine.roster.lineup_in(fit.validation[0].spec, greedy=True, channel=None)
+            engine.fit = fit
+            resources.callback(setattr, engine, "fit", None)
+            hooks = keras.callbacks.CallbackList(
+                listed,
+                add_history=True,
+                model=self,
+                verbose=progress.level,
+                epochs=plan.epochs,
+                steps=None,
+            )
+            self.stop_training, self._initial_epoch = False, None
+            hooks.on_train_begin()
+            stock_callbacks.guard_against_nan(listed)
+            fit.begin(resumed=self._initial_epoch is not None)
+            self._initial_epoch = None
+            hooks.on_train_end(fit.run(self, hooks))
+        return self.history
+
+    def evaluate(
+        self,
+        env: Any,
+        episodes: int = 100,
+        *,
+        seed: int | None = None,
+        greedy: bool = True,
+        max_episode_length: int | None = None,
+        channel: Channel | None = None,
+        verbose: str | int = "auto",
+    ) -> dict[str, float]:
+        """Plays exactly `episodes` episodes and changes nothing in the trainer.
+
+        Args:
+            env: As in `fit`. It may be another env with the same agents and spaces.
+            episodes: The episodes to play.
+            seed: Decides the episodes; by default the trainer's. None of them is a training one.
+            greedy: Whether to act on the best guess, or explore as training does at present.
+            max_episode_length: Steps after which an episode is truncated.
+            channel: Replaces the channel of the teams that talk, to measure their robustness.
+            verbose: 0 for silence; otherwise a line with the result.
+
+        Returns:
+            The mean of each log, such as `return`.
+        """
+        engine, progress = self._engine, Progress(verbose)
+        episodes = checks.count("episodes", episodes)
+        seed = engine.seed if seed is None else checks.count("seed", seed, 0)
+        with engine.open(env, max_episode_length) as arena:
+            if not self.built:
+                self.build(arena.spec)
+            played = evaluation.play(
+                engine, arena, episodes, seed, checks.flag("greedy", greedy), channel
+            )
+        logs = evaluation.summarize(played)
+        progress.show_evaluation(logs)
+        return logs
+
+    def policy(
+        self,
+        env: Any = None,
+        *,
+        greedy: bool = True,
+        channel: Channel | None = None,
+        seed: int | None = None,
+    ) -> Policy:
+        """A `Policy` that acts with this trainer's weights.
+
+        Args:
+            env: The env to act in, if its agents or interface differ from those last trained on.
+            greedy: Whether to act on the best guess, or explore as training does at present.
+            channel: Replaces the channel of the teams that talk.
+            seed: Decides its draws; by default the trainer's.
+        """
+        engine = self._engine
+        spec = engine.roster.spec
+        if env is not None:
+            with engine.open(env) as arena:
+                spec = arena.spec
+        seed = engine.seed if seed is None else checks.count("seed", seed, 0)
+        return engine.policy(spec, checks.flag("greedy", greedy), channel, seed)
+
+    def compile(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "A MultiAgentTrainer needs no `compile`. Give the optimizer to the algorithm, as in "
+            "`MultiAgentTrainer(MADDPG(optimizer='adam', learning_rate=1e-3))`."
+        )
+
+    def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "A MultiAgentTrainer has no `predict` and is not called. Use "
+            "`policy = trainer.policy()`, then `actions = policy(observations)`."
+        )
+
+    __call__ = call = predict
+
+
+class _ByAgent(Mapping[str, Network]):
+    """Not a dict, which Keras would walk when it saves the trainer."""
+
+    def __init__(self, engine: Engine, role: str) -> None:
+        self._engine, self._role = engine, role
+
+    def __getitem__(self, agent: str) -> Network:
+        networks = self._engine.roster.networks(self._role)
+        if agent not in networks:
+            having = ", ".join(networks) or "none"
+            raise KeyError(f"{agent!r} has no {self._role}. The agents that have one: {having}.")
+        return networks[agent]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._engine.roster.networks(self._role))
+
+    def __len__(self) -> int:
+        return len(self._engine.roster.networks(self._role))

@@ -1,0 +1,1 @@
+"""The machinery behind `MultiAgentTrainer`: teams, iterations, epochs and evaluation."""

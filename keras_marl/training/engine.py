@@ -1,0 +1,86 @@
+"""All that a trainer keeps between calls, out of the reach of Keras's attribute tracking."""
+
+from typing import Any
+
+import numpy as np
+
+from keras_marl import backend, checks
+from keras_marl.communication import Channel
+from keras_marl.players import Lineup
+from keras_marl.policy import Policy
+from keras_marl.replay.buffer import Replay
+from keras_marl.rollout.arena import Arena, Cache
+from keras_marl.rollout.ledger import Ledger
+from keras_marl.training.counters import Counters, Stream
+from keras_marl.training.iteration import Iteration
+from keras_marl.training.roster import Roster
+from keras_marl.types import EnvSpec
+
+
+class Engine:
+    def __init__(self, algorithm: Any, seed: int, normalize_observations: bool) -> None:
+        self.algorithm, self.seed, self.normalize = algorithm, seed, normalize_observations
+        self.counters = Counters()
+        self.replays: dict[int | None, Replay] = {}
+        self.evaluators = Cache(8)
+        self.fit: Any = None  # the fit that is running
+        self._roster: Roster | None = None
+        self._simulators = Cache(8)
+        # Only the latest: another would hold on to a replay that this one has replaced.
+        self._iterations = Cache(1)
+
+    @property
+    def roster(self) -> Roster:
+        if self._roster is None:
+            raise ValueError(
+                "This trainer has no weights yet, since their sizes come from an env. "
+                "Call `trainer.build(env)` or `trainer.fit(env, ...)` first."
+            )
+        return self._roster
+
+    @property
+    def programs(self) -> list[backend.Compiled]:
+        """What has been compiled for training, the program that learns first."""
+        return [
+            p for _, iteration in self._iterations.entries for p in iteration.collector.programs
+        ]
+
+    def open(self, env: Any, max_episode_length: int | None = None) -> Arena:
+        if max_episode_length is not None:
+            max_episode_length = checks.count("max_episode_length", max_episode_length)
+        return Arena(env, max_episode_length, self._simulators)
+
+    def bind(self, spec: EnvSpec) -> None:
+        """Creates the weights, or moves the teams with their weights to another env."""
+        if self._roster is None or self._roster.env_spec != spec:
+            self._roster = self.roster_for(spec)
+
+    def roster_for(self, spec: EnvSpec) -> Roster:
+        return Roster(self.algorithm, spec, self.seed, self.normalize, self._roster)
+
+    def iteration(self, arena: Arena, num_envs: int, prioritized: bool) -> Iteration:
+        return self._iterations.get(
+            (self.roster, arena.simulator, num_envs, prioritized),
+            lambda: Iteration(self.roster, arena, num_envs, prioritized, self.replays),
+        )
+
+    def epsilons(self, lineup: Lineup) -> np.ndarray:
+        """For each player, the present probability of a random action."""
+        steps, progress = self.counters.steps, self.counters.schedule_progress()
+        learners = [self.roster.learners.get(player.name) for player in lineup.players]
+        return np.array([x.epsilon(steps, progress) if x else 0.0 for x in learners], "float32")
+
+    def ledger(self, arena: Arena, lineup: Lineup, num_envs: int) -> Ledger:
+        agents = arena.spec.agents
+        groups = {agent: [index] for index, agent in enumerate(agents)}
+        groups |= {team.name: team.members for team in self.roster.teams_in(arena.spec)}
+        return Ledger(len(agents), groups, {**arena.metrics, **lineup.metrics}, num_envs)
+
+    def policy(self, spec: EnvSpec, greedy: bool, channel: Channel | None, seed: int) -> Policy:
+        lineup = self.roster.lineup_in(spec, greedy, channel)
+        key = backend.make_key(seed, Stream.POLICY)
+        return Policy(lineup, self.acting_epsilons(lineup, greedy), key)
+
+    def acting_epsilons(self, lineup: Lineup, greedy: bool) -> np.ndarray:
+        # Zeros and not `None`, since a fixed opponent may be one that samples.
+        return self.epsilons(lineup) * np.float32(not greedy)

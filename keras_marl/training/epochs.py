@@ -1,0 +1,125 @@
+"""The length of a fit, its epochs, and their logs."""
+
+import dataclasses
+import math
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from keras_marl import checks
+from keras_marl.rollout.ledger import mean
+
+Logs = dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A fit of `total` episodes or steps, in epochs of `per_epoch`."""
+
+    unit: str
+    total: int
+    per_epoch: int
+    episodes_per_epoch: int
+
+    @classmethod
+    def read(
+        cls,
+        episodes: int | None,
+        steps: int | None,
+        episodes_per_epoch: int,
+        steps_per_epoch: int | None,
+    ) -> "Plan":
+        if (episodes is None) == (steps is None):
+            raise ValueError(
+                "Give `fit` either `episodes` or `steps`, as in `fit(env, episodes=10_000)`. "
+                f"Received: episodes={episodes}, steps={steps}."
+            )
+        episodes_per_epoch = checks.count("episodes_per_epoch", episodes_per_epoch)
+        if steps is None:
+            if steps_per_epoch is not None:
+                raise ValueError(
+                    "`steps_per_epoch` needs `steps`. With `episodes`, use `episodes_per_epoch`."
+                )
+            episodes = checks.count("episodes", episodes)
+            return cls("episodes", episodes, episodes_per_epoch, episodes_per_epoch)
+        steps = checks.count("steps", steps)
+        per_epoch = math.ceil(steps / 100) if steps_per_epoch is None else steps_per_epoch
+        return cls("steps", steps, checks.count("steps_per_epoch", per_epoch), episodes_per_epoch)
+
+    @property
+    def epochs(self) -> int:
+        return math.ceil(self.total / self.per_epoch)
+
+    def end_of(self, epoch: int) -> int:
+        return min((epoch + 1) * self.per_epoch, self.total)
+
+
+class EpochLog:
+    """Gathers one epoch after another. A value that an epoch did not measure stays as it was.
+
+    Args:
+        statistics: By team, the names of what its updates report.
+    """
+
+    def __init__(self, statistics: Mapping[str, tuple[str, ...]]) -> None:
+        self._statistics = statistics
+        self._latest: Logs = {}
+        self._keys: list[str] | None = None
+        self._ignored: set[str] = set()
+        self._reset()
+
+    def add_iteration(
+        self, rewards: np.ndarray, sums: Mapping[str, Mapping[str, float]], seconds: float
+    ) -> Logs:
+        """Takes rewards `[time, env, agent]` and update sums; returns the means of the latter."""
+        self._steps += rewards[..., 0].size
+        self._reward += float(rewards.sum()) / rewards.shape[-1]
+        self._seconds += seconds
+        for team, values in sums.items():
+            self._sums[team].update(values)
+        return self._means(sums)
+
+    def add_episodes(self, logs: Mapping[str, np.ndarray]) -> None:
+        for name, values in logs.items():
+            self._episodes.setdefault(name, []).append(values)
+
+    def close(self, others: Logs) -> Logs:
+        """The epoch's logs, joined by `others`, with the same keys as the first epoch's."""
+        for name, parts in self._episodes.items():
+            if not math.isnan(value := mean(np.concatenate(parts))) or name not in self._latest:
+                self._latest[name] = value
+        if self._steps:
+            self._latest["reward"] = self._reward / self._steps
+            self._latest["steps_per_second"] = self._steps / max(self._seconds, 1e-9)
+        self._latest |= self._means(self._sums) | others
+        self._reset()
+        if self._keys is None:
+            losses = [f"{n}/{team}" for team, names in self._statistics.items() for n in names]
+            self._keys = list(dict.fromkeys([*self._latest, "loss", *losses]))
+        late = self._latest.keys() - self._keys - self._ignored
+        self._ignored |= late
+        if late := sorted(name for name in late if "return/" not in name):
+            warnings.warn(
+                f"The env first reported {late} after the first epoch, so they are not logged. "
+                "Name them in a `metrics` dict on the env, as in `{'success': 'last'}`.",
+                stacklevel=2,
+            )
+        return {name: self._latest.get(name, math.nan) for name in self._keys}
+
+    def _means(self, sums: Mapping[str, Mapping[str, float]]) -> Logs:
+        updated = {team: values for team, values in sums.items() if values["updates"]}
+        if not updated:
+            return {}
+        losses = [values["loss"] / values["updates"] for values in updated.values()]
+        return {"loss": sum(losses) / len(losses)} | {
+            f"{name}/{team}": values[name] / values["updates"]
+            for team, values in updated.items()
+            for name in self._statistics[team]
+        }
+
+    def _reset(self) -> None:
+        self._episodes: dict[str, list[np.ndarray]] = {}
+        self._sums: dict[str, Counter[str]] = {team: Counter() for team in self._statistics}
+        self._steps, self._reward, self._seconds = 0, 0.0, 0.0

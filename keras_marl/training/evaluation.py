@@ -1,0 +1,67 @@
+"""Playing a fixed number of episodes without learning."""
+
+import numpy as np
+
+from keras_marl import backend
+from keras_marl.communication import Channel
+from keras_marl.players import Lineup
+from keras_marl.rollout.arena import Arena
+from keras_marl.rollout.collector import Collector, Request
+from keras_marl.rollout.ledger import mean
+from keras_marl.training.counters import Stream
+from keras_marl.training.engine import Engine
+
+_ROLLOUT_LENGTH = 128
+_LONGEST_EPISODE = 100_000
+
+
+def play(
+    engine: Engine,
+    arena: Arena,
+    episodes: int,
+    seed: int,
+    greedy: bool = True,
+    channel: Channel | None = None,
+) -> dict[str, np.ndarray]:
+    """The logs of each of exactly that many episodes."""
+    # A compiled env always runs as many, so that another number of episodes needs no compile.
+    num_envs = arena.count_envs(None, compiled=32, python=min(episodes, 8))
+
+    def prepare() -> tuple[Lineup, Collector]:
+        lineup = engine.roster.lineup_in(arena.spec, greedy, channel)
+        return lineup, arena.make_collector(lineup, num_envs, _ROLLOUT_LENGTH, lineup.reads)
+
+    key = (arena.spec, arena.simulator, num_envs, greedy, channel)
+    lineup, collector = engine.evaluators.get(key, prepare)
+    ledger = engine.ledger(arena, lineup, num_envs)
+    epsilons = engine.acting_epsilons(lineup, greedy)
+    if engine.fit is not None and engine.fit.arena.source is arena.source and not arena.simulator:
+        engine.fit.interrupted = True
+    collector.start(arena, Stream.EVALUATION.seed(seed))
+
+    # Each env owes a fixed number: taking the first to finish would favour short episodes.
+    owed = (episodes + num_envs - 1 - np.arange(num_envs)) // num_envs
+    kept: list[dict[str, float]] = []
+    rollouts = waited = 0
+    while owed.any():
+        key = backend.make_key(seed, Stream.EVALUATION, rollouts)
+        request = Request(key, np.int32(_ROLLOUT_LENGTH), np.int32(owed.sum()), epsilons)
+        report, _ = collector.run(request)
+        finished = ledger.add(report)
+        rollouts, waited = rollouts + 1, waited + len(report.done)
+        for index, env in enumerate(finished.envs):
+            if owed[env]:
+                owed[env], waited = owed[env] - 1, 0
+                kept.append({name: values[index] for name, values in finished.logs.items()})
+        if waited > _LONGEST_EPISODE and arena.limit is None:
+            raise ValueError(
+                f"An episode has not ended after {_LONGEST_EPISODE:,} steps. Give "
+                "`max_episode_length` to evaluate in an env that may never end."
+            )
+    return {name: np.array([logs.get(name, np.nan) for logs in kept]) for name in finished.logs}
+
+
+def summarize(logs: dict[str, np.ndarray]) -> dict[str, float]:
+    means = {name: mean(values) for name, values in logs.items()}
+    reward = means["return"] / means["episode_length"]
+    return means | {"reward": reward, "episodes": float(len(logs["return"]))}

@@ -1,0 +1,140 @@
+"""A trainer's teams as they stand in one env: who learns, who acts, and with which weights."""
+
+import contextlib
+import dataclasses
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_marl.algorithms.learner import Learner, Parts
+from keras_marl.algorithms.settings import Algorithm
+from keras_marl.communication import Channel
+from keras_marl.models.network import Network
+from keras_marl.models.normalizer import Normalizer
+from keras_marl.players import FunctionPlayer, Lineup, Player
+from keras_marl.policy import Policy
+from keras_marl.training.teams import RANDOM, Team, form_teams
+from keras_marl.types import EnvSpec
+
+
+class Roster:
+    """Builds every weight for an env, or takes over those of an `earlier` roster."""
+
+    def __init__(
+        self,
+        algorithm: Any,
+        spec: EnvSpec,
+        seed: int,
+        normalize: bool,
+        earlier: "Roster | None" = None,
+    ) -> None:
+        self._algorithm, self.env_spec = algorithm, spec
+        if earlier:
+            spec = earlier._carry_over(spec)
+        self.spec = spec
+        self.teams = form_teams(algorithm, spec, earlier._agents_by_team() if earlier else {})
+        self.normalizer: Normalizer | None = earlier.normalizer if earlier else None
+        self.learners: dict[str, Learner] = {}
+        learning = [team for team in self.teams if isinstance(team.choice, Algorithm)]
+        if normalize and learning and not earlier:
+            self.normalizer = Normalizer(spec)
+        with _seeded_initializers(seed):
+            for name, members, choice in learning:
+                if earlier:
+                    settings, parts = earlier.learners[name].settings, earlier.learners[name].parts
+                else:
+                    settings, parts = choice.resolved(spec, members), Parts()
+                self.learners[name] = settings.learner_class(
+                    name, settings, spec, members, self.normalizer, parts
+                )
+        players: list[Player] = []
+        self.successors: list[Player] = []
+        for team in self.teams:
+            learner = self.learners.get(team.name)
+            own = [learner.policy] if learner else _fixed_players(team, spec)
+            players += own
+            self.successors += [learner.successor] if learner else own
+        self.lineup = Lineup(spec, players)
+        self.reads = self.lineup.reads.union(*(learner.reads for learner in self.learners.values()))
+
+    def lineup_in(self, spec: EnvSpec, greedy: bool, channel: Channel | None) -> Lineup:
+        """The same players in another env, only to act."""
+        if channel is not None and not isinstance(channel, Channel):
+            raise TypeError(f"`channel` must be a `Channel(...)`. Received: {channel!r}.")
+        if channel and not any(learner.policy.link for learner in self.learners.values()):
+            raise ValueError("`channel` has no effect: no learning team here sends messages.")
+        players: list[Player] = []
+        for team in self.teams_in(spec):
+            if learner := self.learners.get(team.name):
+                players.append(learner.policy.moved(team.name, spec, team.members, greedy, channel))
+            else:
+                players += _fixed_players(team, spec)
+        return Lineup(spec, players)
+
+    def teams_in(self, spec: EnvSpec) -> list[Team]:
+        return form_teams(self._algorithm, spec, self._agents_by_team())
+
+    def networks(self, role: str) -> dict[str, Network]:
+        """By agent name, the networks of a role such as `actor` or `target_critic`."""
+        found = {
+            member: network
+            for learner in self.learners.values()
+            if role in learner.parts.networks
+            for member, network in zip(learner.members, learner.networks(role))
+        }
+        return {self.spec.agents[member]: found[member] for member in sorted(found)}
+
+    def layers(self) -> list[keras.Layer]:
+        """All that has weights, each once."""
+        layers: list[keras.Layer] = []
+        for learner in self.learners.values():
+            layers += [network for role in learner.parts.networks.values() for network in role]
+            layers += learner.parts.layers.values()
+        return [*layers, *([self.normalizer] if self.normalizer else [])]
+
+    def optimizers(self) -> list[keras.optimizers.Optimizer]:
+        return [o for learner in self.learners.values() for o in learner.parts.optimizers.values()]
+
+    def _agents_by_team(self) -> dict[str, list[str]]:
+        return {team.name: [self.spec.agents[m] for m in team.members] for team in self.teams}
+
+    def _carry_over(self, spec: EnvSpec) -> EnvSpec:
+        """The spec under which these weights can go on training in another env."""
+        self.lineup_in(spec, greedy=True, channel=None)  # refuses other agents and spaces
+        if spec.agents != self.spec.agents:
+            reordered = set(spec.agents) == set(self.spec.agents)
+            shared = all(len(learner.groups) == 1 for learner in self.learners.values())
+            if reordered or self.normalizer or not shared:
+                raise ValueError(
+                    f"This trainer was built for the agents {list(self.spec.agents)}, but the env "
+                    f"has {list(spec.agents)}. Use a new trainer, or an env with the same agents."
+                )
+        if "state" not in self.reads:
+            return dataclasses.replace(spec, state_size=0, state_per_agent=False)
+        if spec.state_size != self.spec.state_size:
+            raise ValueError(
+                f"This trainer learns from a central state of {self.spec.state_size} numbers, but "
+                f"this env's has {spec.state_size}. It can be evaluated here, but not trained."
+            )
+        return spec
+
+
+def _fixed_players(team: Team, spec: EnvSpec) -> list[Player]:
+    if isinstance(team.choice, Policy):
+        return team.choice._players(team.name, spec, team.members)
+    if team.choice == RANDOM:
+        return [Player(team.name, spec, team.members)]
+    return [FunctionPlayer(team.name, spec, team.members, team.choice)]
+
+
+@contextlib.contextmanager
+def _seeded_initializers(seed: int) -> Iterator[None]:
+    """Keras seeds an initializer from Python's generator, whose state belongs to the user."""
+    state = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(state)
