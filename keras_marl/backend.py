@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import optree
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from keras_marl.types import Tensor, tree_map
 
@@ -35,7 +36,7 @@ class Compiled:
 
     def __call__(self, *arguments: Any) -> Any:
         leaves, structure = optree.tree_flatten(arguments)
-        signature = (structure, *(tuple(leaf.shape) for leaf in leaves))
+        signature: tuple[Any, ...] = (structure, *(tuple(leaf.shape) for leaf in leaves))
         tensors = [leaf if tf.is_tensor(leaf) else tf.constant(leaf) for leaf in leaves]
         if signature not in self._programs:
             self._programs[signature] = self._trace(structure, tensors)
@@ -132,6 +133,15 @@ def cond(predicate: Tensor, if_true: Callable[[], Any], otherwise: Any) -> Any:
     leaves, structure = optree.tree_flatten(otherwise)
     chosen = tf.cond(predicate, lambda: structure.flatten_up_to(if_true()), lambda: leaves)
     return structure.unflatten(chosen)
+
+
+def barrier(record: Any) -> Any:
+    """The same values, computed once: XLA would redo cheap work in every element that uses it."""
+    if tf.executing_eagerly():
+        return record
+    leaves, structure = optree.tree_flatten(tree_map(tf.convert_to_tensor, record))
+    held = xla.optimization_barrier(*leaves)
+    return structure.unflatten([tf.ensure_shape(x, leaf.shape) for x, leaf in zip(held, leaves)])
 
 
 def gradients(

@@ -10,8 +10,9 @@ from typing import Any
 def unknown(kind: str, name: Any, valid: Iterable[str]) -> str:
     """The message for a name that is not among `valid`, with the nearest one."""
     valid = list(valid)
-    nearest = difflib.get_close_matches(str(name).lower(), valid, n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    lowered = {option.lower(): option for option in valid}
+    nearest = difflib.get_close_matches(str(name).lower(), lowered, n=1)
+    hint = f" Did you mean {lowered[nearest[0]]!r}?" if nearest else ""
     return f"Unknown {kind} {name!r}.{hint} Expected one of: {', '.join(valid) or '(none)'}."
 
 

@@ -159,12 +159,16 @@ class VectorEnv(Protocol):
     num_envs: int
     # How a metric's values over an episode become one: "sum", "mean", or by default "last".
     metrics: Mapping[str, str]
+    with_state: bool  # set to False when nobody reads `View.state`, which may be costly
 
     def reset(self, seed: int) -> View:
         """Starts a new episode in every env."""
 
     def step(self, numbers: np.ndarray) -> tuple[Outcome, View]:
         """Takes action numbers `[env, agent, action_width]`; gives the view to act on next too."""
+
+    def raw(self, index: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """One env's own observations and infos by agent, for the agents that are to act."""
 
     def close(self, everything: bool = False) -> None:
         """Closes the envs that were made here; with `everything`, the user's own instance too."""

@@ -121,7 +121,7 @@ class Simulator:
         return start.view, Transition(*self.env.step(start.state, actions, random)).terminated
 
     def _view(self, state: State, fresh: Tensor, over: Tensor = None) -> View:
-        env, shape = self.env, tuple(fresh.shape)
+        env, shape, state = self.env, tuple(fresh.shape), backend.barrier(state)
         size = max(layout.size for layout in self._observations)
         observations = env.observe(state)
         if isinstance(observations, list | tuple):
@@ -139,7 +139,7 @@ class Simulator:
         if legal is not None:
             self._expect("legal actions", legal, (*shape, max(a.size for a in self._actions)))
         central = _cast(env.central_state(state), "float32")
-        return View(
+        view = View(
             where(alive, ops.cast(observations, "float32")),
             alive,
             fresh,
@@ -148,6 +148,7 @@ class Simulator:
             _cast(env.senders(state), "int32"),
             _cast(env.positions(state), "float32"),
         )
+        return backend.barrier(view)
 
     def _format(self, numbers: Tensor) -> Tensor:
         if all(isinstance(layout.space, spaces.Discrete) for layout in self._actions):
