@@ -1,0 +1,1 @@
+"""Stored files: atomic writes, weight files and export."""

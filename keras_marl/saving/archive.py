@@ -1,0 +1,231 @@
+"""The container of every weight file and backup: a JSON manifest and plain arrays, in HDF5."""
+
+import contextlib
+import io
+import json
+import math
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import h5py
+import numpy as np
+
+import keras_marl
+from keras_marl.saving import atomic
+
+VERSION = 1
+_PREFIX = "keras_marl."
+_CHUNK_BYTES = 2**22
+# What a file may declare beyond its own size, in case someone has compressed it.
+_EXPANSION, _SLACK = 8, 2**24
+
+
+class Rows(NamedTuple):
+    """An array too large to copy whole, as a function from a range of its rows to their values."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[int, int], np.ndarray]
+
+    def chunks(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Each part with its first row."""
+        row_bytes = math.prod(self.shape[1:]) * np.dtype(self.dtype).itemsize
+        count = max(_CHUNK_BYTES // max(row_bytes, 1), 1)
+        for start in range(0, self.shape[0], count):
+            yield start, np.ascontiguousarray(self.read(start, min(start + count, self.shape[0])))
+
+
+def write(path: Any, kind: str, contents: dict[str, Any]) -> None:
+    """Atomically writes nested dicts and lists of JSON values, arrays and `Rows`."""
+    with atomic.replacing(path) as temporary:
+        write_directly(temporary, kind, contents)
+
+
+def write_directly(path: Path, kind: str, contents: dict[str, Any]) -> None:
+    with _Output(path, "w+") as output:
+        with h5py.File(output, "w", libver=("v110", "v110")) as file:
+            manifest = json.dumps(_store(contents, "arrays", file, output)).encode()
+            file["manifest"] = np.frombuffer(manifest, "uint8")
+            file.attrs["format"] = np.bytes_(_PREFIX + kind)
+            file.attrs["version"] = VERSION
+            file.attrs["written_by"] = np.bytes_(f"keras-marl {keras_marl.__version__}")
+            file.attrs["manifest_crc32"] = zlib.crc32(manifest)
+        output.check()
+
+
+@contextlib.contextmanager
+def reading(path: Any, *kinds: str, data: bytes | None = None) -> Iterator[dict[str, Any]]:
+    """What `write` was given, with every checksum verified. `Rows` last until the block ends.
+
+    Args:
+        data: The file's bytes, if it lies inside another file.
+    """
+    with open_safely(path, data) as file:
+        with _blaming(path):
+            kind, version = _kind(file), file.attrs.get("version")
+        if kind is None:
+            raise ValueError(f"'{path}' is an HDF5 file, but keras_marl did not write it.")
+        check_version(path, version)
+        if kind not in kinds:
+            raise ValueError(f"'{path}' is a {kind} file, but a {kinds[0]} file is needed here.")
+        with _blaming(path):
+            manifest = file["manifest"][()].tobytes()
+            if zlib.crc32(manifest) != file.attrs["manifest_crc32"]:
+                raise ValueError("its manifest fails its checksum")
+            contents = _fetch(json.loads(manifest), file)
+        yield contents
+
+
+def is_ours(path: Any) -> bool:
+    """Whether this package wrote an HDF5 file. A file that is not safe to read is refused."""
+    with open_safely(path) as file, _blaming(path):
+        return _kind(file) is not None
+
+
+def check_version(source: Any, version: Any) -> None:
+    if not isinstance(version, int | np.integer) or version < 1:
+        raise ValueError(f"'{source}' is damaged: its format version is {version!r}.")
+    if version > VERSION:
+        raise ValueError(
+            f"'{source}' has format version {version}, which is newer than the version {VERSION} "
+            f"that keras-marl {keras_marl.__version__} reads. Upgrade keras-marl."
+        )
+
+
+@contextlib.contextmanager
+def open_safely(path: Any, data: bytes | None = None) -> Iterator[h5py.File]:
+    """Opens any HDF5 file whose arrays lie within it and are no larger than it can hold."""
+    if data is None and not os.path.isfile(path):
+        raise FileNotFoundError(f"There is no file '{path}'.")
+    size = os.path.getsize(path) if data is None else len(data)
+    if not size:
+        raise ValueError(f"'{path}' is empty. Use another copy of it.")
+    with open(path, "rb") if data is None else io.BytesIO(data) as stream:
+        try:
+            file = h5py.File(stream, "r")
+        except (OSError, OverflowError, ValueError) as error:
+            problem = "not an HDF5 file" if "signature" in str(error) else "truncated or damaged"
+            raise ValueError(f"'{path}' is {problem}: {error}. Use another copy.") from error
+        with file:
+            with _blaming(path):
+                refusal = _inspect(file, size)
+            if refusal:
+                raise ValueError(f"'{path}' is refused: {refusal}.")
+            yield file
+
+
+def _inspect(file: h5py.File, size: int) -> str | None:
+    links: dict[str, Any] = {}
+    file.visititems_links(links.__setitem__)
+    for name, link in links.items():
+        if not isinstance(link, h5py.HardLink):
+            return f"{name!r} is a link, and no link is followed, since it may lead to other files"
+    declared, limit = 0, _EXPANSION * size + _SLACK
+    for name in links:
+        if isinstance(dataset := file[name], h5py.Dataset):
+            if dataset.is_virtual or dataset.external:
+                return f"the array {name!r} links to other files, and no link is followed"
+            declared += math.prod(dataset.shape or ()) * dataset.dtype.itemsize
+            if declared > limit:
+                return (
+                    f"with {name!r} of shape {dataset.shape} it declares {declared:,} bytes of "
+                    f"arrays, and the limit for a file of {size:,} bytes is {limit:,}"
+                )
+    return None
+
+
+def _kind(file: h5py.File) -> str | None:
+    name = file.attrs.get("format")
+    name = name.decode() if isinstance(name, bytes) else name
+    return name[len(_PREFIX) :] if isinstance(name, str) and name.startswith(_PREFIX) else None
+
+
+@contextlib.contextmanager
+def _blaming(path: Any) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, LookupError, TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"'{path}' is damaged: {error}. Use another copy.") from error
+
+
+def _store(value: Any, name: str, file: h5py.File, output: "_Output") -> Any:
+    if isinstance(value, Rows):
+        dataset, checksum = file.create_dataset(name, value.shape, value.dtype), 0
+        for start, chunk in value.chunks():
+            dataset[start : start + len(chunk)] = chunk
+            checksum = zlib.crc32(chunk.data, checksum)
+            output.check()
+        return {"$rows": name, "$crc32": checksum}
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind not in "biuf":
+            raise TypeError(f"Only numbers can be stored, but {name!r} holds {value.dtype}.")
+        file[name] = value
+        return {"$array": name, "$crc32": zlib.crc32(value.tobytes())}
+    if isinstance(value, dict):
+        if not all(isinstance(key, str) for key in value):
+            raise TypeError(f"Only text keys can be stored, but {name!r} has {list(value)}.")
+        return {k: _store(v, f"{name}/{_segment(k)}", file, output) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_store(part, f"{name}/{i}", file, output) for i, part in enumerate(value)]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _segment(key: str) -> str:
+    return quote(key, safe="").replace(".", "%2E") or "%"
+
+
+def _fetch(value: Any, file: h5py.File) -> Any:
+    if isinstance(value, list):
+        return [_fetch(part, file) for part in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() not in ({"$array", "$crc32"}, {"$rows", "$crc32"}):
+        return {key: _fetch(part, file) for key, part in value.items()}
+    dataset, checksum = file[value.get("$array") or value["$rows"]], 0
+    if not isinstance(dataset, h5py.Dataset) or dataset.dtype.kind not in "biuf":
+        raise ValueError(f"{dataset.name!r} is not an array of numbers")
+    found: Any
+    if "$rows" in value:
+        found = Rows(dataset.shape, dataset.dtype.name, lambda start, end: dataset[start:end])
+        for _, chunk in found.chunks():
+            checksum = zlib.crc32(chunk.data, checksum)
+    else:
+        found = np.asarray(dataset[()])
+        checksum = zlib.crc32(found.tobytes())
+    if checksum != value["$crc32"]:
+        raise ValueError(f"the array {dataset.name!r} fails its checksum")
+    return found
+
+
+class _Output(io.FileIO):
+    """Keeps a failed write from HDF5, which cannot close a file after one, for `check` to raise."""
+
+    _error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        with self._deferring():
+            while len(rest) and not self._error:
+                rest = rest[super().write(rest) :]
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._deferring():
+            super().truncate(size)
+        return size or 0
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+    @contextlib.contextmanager
+    def _deferring(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._error = self._error or error.with_traceback(None)
