@@ -216,6 +216,37 @@ class MultiAgentTrainer(keras.Model):
         seed = engine.seed if seed is None else checks.count("seed", seed, 0)
         return engine.policy(spec, checks.flag("greedy", greedy), channel, seed)
 
+    def export(
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: Any = None,
+        *,
+        env: Any = None,
+        batch_size: int = 1,
+    ) -> None:
+        """Writes each learning agent's greedy policy as a model that runs without this package.
+
+        Args:
+            filepath: A folder, new or of an earlier export. It gets one model for each agent (for
+                each team, if its actor attends) and their description, `policy.json`.
+            format: `"tf_saved_model"`, `"onnx"` or `"litert"`.
+            verbose: Whether to print where the models are.
+            env: The env to act in, if its agents or interface differ from those last trained on.
+            batch_size: The envs that one call of a model acts for.
+
+        Example:
+
+        >>> trainer.export("exported", format="onnx")
+        """
+        from keras_marl.saving.export import export
+
+        players = self.policy(env)._lineup.players
+        teams: Any = [player for player in players if player.name in self._engine.roster.learners]
+        export(teams, filepath, format, checks.count("batch_size", batch_size))
+        if verbose:
+            print(f"Exported the policy to '{filepath}'.")
+
     def compile(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
             "A MultiAgentTrainer needs no `compile`. Give the optimizer to the algorithm, as in "
