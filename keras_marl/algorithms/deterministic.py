@@ -15,7 +15,7 @@ from keras_marl.algorithms.settings import rate, setting, template
 from keras_marl.backend import Random
 from keras_marl.models.network import register
 from keras_marl.players import Lineup
-from keras_marl.team_policy import Exploration
+from keras_marl.team_policy import Exploration, Step
 from keras_marl.tensors import masked_mean, where
 from keras_marl.types import EnvSpec, Record, Tensor, View, tree_map
 
@@ -65,6 +65,11 @@ class DeterministicLearner(ReplayLearner):
 
     def lookahead(self, lineup: Lineup) -> int:
         return int(self.scope == "all" and bool(lineup.functions))
+
+    def values(self, view: View, step: Step, actions: Tensor) -> Tensor:
+        own, critic = self.policy.own_view(view), self.critics[0]
+        context = self.inputs(self.scaled(view), actions, step.inbox, self.own(actions))
+        return critic.step(own.observations, None, context, self.links(critic, own))[0][..., 0]
 
     def update(
         self, batches: list[Batch], lesson: Lesson, random: Random

@@ -18,7 +18,7 @@ from keras_marl.models.bank import Bank, used_columns
 from keras_marl.models.network import Network, Signature
 from keras_marl.models.normalizer import Normalizer
 from keras_marl.players import Lineup, Player
-from keras_marl.team_policy import Exploration, TeamPolicy
+from keras_marl.team_policy import Exploration, Step, TeamPolicy
 from keras_marl.tensors import pick
 from keras_marl.types import EnvSpec, Record, Tensor, Trajectory, View
 
@@ -105,6 +105,13 @@ class Learner:
 
     def learn(self, lesson: Lesson, state: Any) -> tuple[Any, Statistics]:
         """Does the updates that are due. Returns its next state, and sums over those updates."""
+        raise NotImplementedError
+
+    def values(self, view: View, step: Step, actions: Tensor) -> Tensor:
+        """What each agent expects to earn at the first `view` of an episode, `[time, env, agent]`.
+
+        `step` is the team's policy step there; `view` and `actions` cover all of the env's agents.
+        """
         raise NotImplementedError
 
     def initial_state(self, blank: Trajectory, lineup: Lineup) -> Any:

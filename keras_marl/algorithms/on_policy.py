@@ -12,7 +12,7 @@ from keras_marl.algorithms.learner import Learner, Lesson, Statistics
 from keras_marl.communication.graph import team_view
 from keras_marl.models.normalizer import Moments
 from keras_marl.players import Lineup
-from keras_marl.team_policy import Exploration
+from keras_marl.team_policy import Exploration, Step
 from keras_marl.tensors import join, masked_mean, merge, where
 from keras_marl.types import Record, Tensor, Trajectory, View, tree_map
 
@@ -80,6 +80,13 @@ class ActorCriticLearner(Learner):
 
     def default_rollout_length(self, num_envs: int) -> int:
         return max(self.settings.rollout_steps // num_envs, self.settings.shortest_rollout)
+
+    def values(self, view: View, step: Step, actions: Tensor) -> Tensor:
+        own, critics = self.policy.own_view(view), self.critics
+        context = self.inputs(self.scaled(view), actions, step.inbox)
+        outputs, _ = critics.step(own.observations, None, context, self.links(critics, own))
+        mean, deviation = self._return_scale()
+        return mean + deviation * outputs[..., 0]
 
     def initial_state(self, blank: Trajectory, lineup: Lineup) -> Leftovers:
         view, size = team_view(blank.view, self.members), self.critics.memory_size

@@ -69,6 +69,18 @@ class Simulator:
         self, simulation: Simulation, numbers: Tensor, random: Random
     ) -> tuple[Outcome, Simulation]:
         """Steps every env with action numbers `[env, agent, width]`, and resets those that end."""
+        outcome, running = self.advance(simulation, numbers, random)
+
+        def restart() -> Simulation:
+            new = self.start(outcome.done.shape[0], random)
+            return tree_map(lambda start, old: where(outcome.done, start, old), new, running)
+
+        return outcome, backend.cond(ops.any(outcome.done), restart, running)
+
+    def advance(
+        self, simulation: Simulation, numbers: Tensor, random: Random
+    ) -> tuple[Outcome, Simulation]:
+        """`step` without the resets, so that an episode's last state can be seen."""
         before = simulation.view
         num_envs = before.alive.shape[0]
         transition = Transition(*self.env.step(simulation.state, self._format(numbers), random))
@@ -96,12 +108,12 @@ class Simulator:
             {name: ops.cast(value, "float32") for name, value in reported.items()},
         )
         running = Simulation(transition.state, age, view._replace(fresh=view.fresh | terminated))
+        return outcome, running
 
-        def restart() -> Simulation:
-            new = self.start(num_envs, random)
-            return tree_map(lambda start, old: where(done, start, old), new, running)
-
-        return outcome, backend.cond(ops.any(done), restart, running)
+    def first_view(self, state: State) -> View:
+        """What agents would see if their episodes began in `state`."""
+        num_envs = next(iter(state.values())).shape[0]
+        return self._view(state, ops.ones((num_envs, len(self._agents)), "bool"))
 
     def compiled(self, num_envs: int) -> tuple[backend.Compiled, backend.Compiled]:
         """`start` and `step` as programs of their own, which take a key."""

@@ -81,7 +81,13 @@ class Attention(Network):
     def run_torso(
         self, observations: Tensor, memory: Tensor, context: Tensor, links: Tensor
     ) -> tuple[Tensor, Tensor]:
-        agents = observations.shape[1]
+        return self.attend(observations, context, links)[0], None
+
+    def attend(
+        self, observations: Tensor, context: Tensor, links: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Features, and each round's attention weights `[batch, receiver, sender]`."""
+        agents, rounds = observations.shape[1], []
         split = self._split(self.sizes())
         own = observations[..., : split[0]] if split else observations
         hidden = _dense(self.embed_own, join([own, context]))  # [batch, agent, units]
@@ -89,15 +95,16 @@ class Attention(Network):
             count = (observations.shape[-1] - split[0]) // split[1]
             entities = ops.reshape(observations[..., split[0] :], (-1, agents, count, split[1]))
             entities = _dense(self.embed_entity, entities)
-            seen = _attend(_dense(self.entity_query, hidden), entities, entities)
+            seen, _ = _attend(_dense(self.entity_query, hidden), entities, entities)
             hidden = _dense(self.entity_update, join([hidden, seen]))
         others = ~ops.eye(agents, dtype="bool")
         links = others if links is None else links & others
         for _ in range(self.rounds):
             query, key, value = ops.split(_dense(self.project, hidden), 3, axis=-1)
-            heard = _attend(query, key[:, None], value[:, None], links)
+            heard, weights = _attend(query, key[:, None], value[:, None], links)
+            rounds.append(weights)
             hidden = _dense(self.update, join([hidden, heard]))
-        return _dense(self.hidden, hidden), None
+        return _dense(self.hidden, hidden), rounds
 
 
 @register
@@ -134,12 +141,12 @@ def _dense(layer: keras.Layer, inputs: Tensor) -> Tensor:
     return ops.reshape(outputs, (-1, *inputs.shape[1:-1], outputs.shape[-1]))
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor = None) -> Tensor:
-    """For each query `[..., units]`, the weighted mean of values `[..., item, units]`."""
+def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor = None) -> Any:
+    """For each query `[..., units]`: the weighted mean of `[..., item, units]`, and the weights."""
     # Broadcasts and sums: XLA is slow at batches of tiny matrix products.
     scores = ops.sum(query[..., None, :] * keys, axis=-1) / math.sqrt(query.shape[-1])
     if mask is None:
         weights = ops.softmax(scores)
     else:
         weights = ops.where(mask, ops.softmax(ops.where(mask, scores, -1e9)), 0.0)
-    return ops.sum(weights[..., None] * values, axis=-2)
+    return ops.sum(weights[..., None] * values, axis=-2), weights
