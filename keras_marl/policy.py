@@ -1,13 +1,14 @@
 """The policy that users call."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_marl import backend
 from keras_marl.backend import Random
-from keras_marl.envs.adapters import read_view
+from keras_marl.envs.adapters.reading import by_agent, read_view, split_mask
 from keras_marl.players import FunctionPlayer, Lineup, Player
 from keras_marl.team_policy import TeamPolicy
 from keras_marl.types import Carry, EnvSpec, Tensor, View
@@ -25,7 +26,8 @@ class Policy:
     >>> observations, infos = env.reset()
     >>> policy.reset()
     >>> while env.agents:
-    ...     observations, rewards, _, _, infos = env.step(policy(observations, infos))
+    ...     actions = policy({agent: observations[agent] for agent in env.agents}, infos)
+    ...     observations, rewards, _, _, infos = env.step(actions)
     """
 
     def __init__(self, lineup: Lineup, epsilons: np.ndarray | None, key: np.ndarray) -> None:
@@ -43,8 +45,9 @@ class Policy:
         """The actions of the agents in `observations`.
 
         Args:
-            observations: A dict by agent name, as PettingZoo gives it; in a turn-based env, with
-                only the agent to move. For a Gymnasium env, its plain observation.
+            observations: A dict by agent name, as PettingZoo gives it, without the agents that have
+                ended; in a turn-based env, with only the agent to move. For a Gymnasium env, its
+                plain observation.
             infos: The env's infos; needed only if they hold masks, neighbors or positions.
 
         Returns:
@@ -52,20 +55,24 @@ class Policy:
         """
         spec = self._lineup.spec
         view = read_view(spec, observations, infos)._replace(fresh=self._fresh)
+        named, named_infos = by_agent(spec, observations, infos)
+        if infos is None:
+            self._check_without_infos(named.values())
+        # The env's own names, which need not be strings.
+        keys = {str(agent): agent for agent in named}
         given = None
         if self._lineup.functions:
             given = np.zeros((1, len(spec.agents), spec.action_width), "float32")
-            named = observations
-            if not isinstance(observations, Mapping):
-                named = dict(zip(spec.agents, observations))
+            shown = {name: named[key] for name, key in keys.items()}
+            told = {name: named_infos.get(key) or {} for name, key in keys.items()}
             for player in self._lineup.functions:
-                player.choose(named, infos if isinstance(infos, Mapping) else {}, given[0])
+                player.choose(shown, told, given[0])
         self._calls += 1
         numbers, self._carries = self._act(view, self._carries, np.int32(self._calls), given)
         # In a parallel env, an agent that is missing has died, and would come back as a new one.
         self._fresh = ~view.alive & (self._fresh if spec.turn_based else True)
         actions = {
-            agent: layout.to_action(own)
+            keys[agent]: layout.to_action(own)
             for agent, layout, own, alive in zip(
                 spec.agents, spec.actions, backend.to_numpy(numbers)[0], view.alive[0]
             )
@@ -74,6 +81,21 @@ class Policy:
         if spec.single_agent:
             return actions[spec.agents[0]]
         return actions if isinstance(observations, Mapping) else tuple(actions.values())
+
+    def _check_without_infos(self, observations: Collection[Any]) -> None:
+        """Refuses to act without what the infos hold: the actions would be silently wrong."""
+        spec, reads = self._lineup.spec, self._lineup.reads
+        has_masks = [split_mask(observation, None)[1] is not None for observation in observations]
+        needs = {
+            "action masks": spec.masked and has_masks and not any(has_masks),
+            "neighbors": spec.has_graph and "senders" in reads,
+            "positions": "positions" in reads,
+        }
+        if missing := [what for what, needed in needs.items() if needed]:
+            raise ValueError(
+                f"This policy needs the {' and '.join(missing)} that the env gives in its infos. "
+                "Call it as `policy(observations, infos)`."
+            )
 
     def _step(
         self, view: View, carries: Sequence[Carry], call: Tensor, given: Tensor
@@ -94,9 +116,12 @@ class Policy:
                     f"It acts for {', '.join(self._lineup.spec.agents)}."
                 )
             shares.setdefault(owners[0] if owners else 0, []).append(member)
-        return [
-            move(players[owner], name, spec, own, greedy=False) for owner, own in shares.items()
-        ]
+        moved = [move(players[owner], name, spec, own, False) for owner, own in shares.items()]
+        for owner, player in zip(shares, moved):
+            if isinstance(player, TeamPolicy) and self._epsilons is not None:
+                epsilon = max(float(self._epsilons[owner]), player.exploration.epsilon)
+                player.exploration = dataclasses.replace(player.exploration, epsilon=epsilon)
+        return moved
 
 
 def move(

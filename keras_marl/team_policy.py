@@ -29,13 +29,15 @@ class Exploration:
     """How a team explores, besides acting at random with probability epsilon.
 
     `style` is `"sample"` to draw from the policy, `"noise"` to perturb its mode, or `"mode"`.
-    With `theta`, the noise is an Ornstein-Uhlenbeck process of time step `dt`.
+    With `theta`, the noise is an Ornstein-Uhlenbeck process of time step `dt`. `epsilon` is the
+    least probability of a random action, for a team that has no schedule because it does not learn.
     """
 
     style: str = "mode"
     scale: float = 0.0
     theta: float | None = None
     dt: float = 1.0
+    epsilon: float = 0.0
 
 
 class Step(NamedTuple):
@@ -43,6 +45,7 @@ class Step(NamedTuple):
     inbox: Tensor
     received: Tensor  # bool [..., agent, slot]
     carry: Carry
+    faults: Faults = Faults()  # those under which the inbox arrived
 
 
 class TeamPolicy(Player):
@@ -81,6 +84,9 @@ class TeamPolicy(Player):
         channel: Channel | None = None,
     ) -> "TeamPolicy":
         """The same networks, acting for agents of another env or through another channel."""
+        # In the order that it learned in, which is that of the slots of an inbox.
+        if all(spec.agents[member] in self.agents for member in members):
+            members = sorted(members, key=lambda member: self.agents.index(spec.agents[member]))
         sources = [self._source_for(spec.agents[member]) for member in members]
         moved = TeamPolicy(
             name,
@@ -166,7 +172,7 @@ class TeamPolicy(Player):
             carry = carry._replace(memory=where(view.alive, memory, carry.memory))
         if self.link:
             carry = self.link.send(carry, self._speak(view, memory), view.alive)
-        return Step(outputs, inbox, received, carry)
+        return Step(outputs, inbox, received, carry, faults)
 
     def unroll(self, view: View, record: Record, pinned: Tensor = None) -> Step:
         """Repeats recorded steps through time with the present weights, differentiably.
@@ -215,6 +221,7 @@ class TeamPolicy(Player):
             carry = carry if carry.noise is None else carry._replace(noise=noise)
             actions = self.distributions.perturbed(step.outputs, view.legal, noise, random)
         if epsilon is not None and style != "sample":
+            epsilon = ops.maximum(epsilon, self.exploration.epsilon)
             at_random = self.distributions.uniform(view.alive, view.legal, random)
             actions = where(random.bernoulli(view.alive.shape, epsilon), at_random, actions)
         return Decision(actions, carry, record, self._message_counts(step))

@@ -110,6 +110,9 @@ class ReplayLearner(Learner):
             statistics, errors = self.update(batches, lesson, random)
             if self.name in replay.priorities:
                 for batch, (error, counted) in zip(batches, errors):
+                    if not self.settings.sync_sampling:
+                        # A priority is the team's, so one agent's error must not replace it.
+                        counted = self._counted(batch.trajectory)
                     size = masked_mean(ops.abs(error), counted, axis=(0, 2))
                     # A diverged network must not poison the sums for later fits.
                     size = ops.where(ops.isfinite(size), size, 1.0)
@@ -143,6 +146,8 @@ class ReplayLearner(Learner):
             starts.append(replay.uniform(drawn, window, random))
             weights = ops.ones((self.sequences,))
         trajectory = replay.read(join(starts), window)
+        return Batch(trajectory, self._counted(trajectory) & agents, weights[:, None], join(starts))
+
+    def _counted(self, trajectory: Trajectory) -> Tensor:
         rows = np.arange(self.trained_rows)[:, None, None] >= self.settings.burn_in
-        counted = self.own(trajectory.acted)[: self.trained_rows] & (rows & agents)
-        return Batch(trajectory, counted, weights[:, None], join(starts))
+        return self.own(trajectory.acted)[: self.trained_rows] & rows

@@ -16,7 +16,7 @@ from keras_marl.backend import Random
 from keras_marl.models.mixer import Mixer
 from keras_marl.models.network import register
 from keras_marl.players import Lineup
-from keras_marl.team_policy import Exploration
+from keras_marl.team_policy import Exploration, Step
 from keras_marl.tensors import masked_mean, pad_to, where
 from keras_marl.types import EnvSpec, Tensor, View, tree_map
 
@@ -70,6 +70,9 @@ class ValueLearner(ReplayLearner):
     def lookahead(self, lineup: Lineup) -> int:
         return self.settings.n_step - 1
 
+    def values(self, view: View, step: Step, actions: Tensor) -> Tensor:
+        return self._value_of(step.outputs, self.own(actions))
+
     def update(
         self, batches: list[Batch], lesson: Lesson, random: Random
     ) -> tuple[Statistics, list[tuple[Tensor, Tensor]]]:
@@ -106,8 +109,8 @@ class ValueLearner(ReplayLearner):
         next_view, target = self.successor.next_step(whole, record, random)
         chooser = target
         if settings.double:
-            faults = self.policy.draw_faults(next_view.alive, random)
-            chooser = self.policy.step(next_view, step.carry, faults)
+            # Under the same faults: the best action for one inbox is not that for another.
+            chooser = self.policy.step(next_view, step.carry, target.faults)
         best = self.policy.distributions.mode(ops.stop_gradient(chooser.outputs), next_view.legal)
         next_values = self._value_of(target.outputs, best)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any, Self
 
 from keras_marl.envs import adapters
+from keras_marl.envs.adapters.driver import layers
 from keras_marl.envs.base import CompiledEnv
 from keras_marl.envs.simulator import Simulator, SteppedSimulator
 from keras_marl.players import Lineup
@@ -51,6 +52,13 @@ class Arena:
     def __exit__(self, *error: Any) -> None:
         if self._envs is not None:
             self._envs.close()
+
+    def shares_env_with(self, other: "Arena") -> bool:
+        """Whether stepping one would step the other: both hold one Python env, maybe wrapped."""
+        if self.simulator or other.simulator:
+            return False
+        own = {id(layer) for layer in layers(self._envs.envs[0])}
+        return any(id(layer) in own for layer in layers(other._envs.envs[0]))
 
     def count_envs(self, wanted: int | None, compiled: int = 16, python: int = 8) -> int:
         """How many envs will run, given the defaults for the two kinds."""

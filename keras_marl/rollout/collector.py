@@ -26,7 +26,7 @@ class Report(NamedTuple):
     """What the logs need of a rollout, `[time, env, ...]`."""
 
     rewards: Tensor
-    stepped: Tensor  # bool: some agent acted
+    stepped: Tensor  # bool: false for the idle step in which a Gymnasium vector env resets
     done: Tensor
     metrics: dict[str, Tensor]
 

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
 from keras import ops
 
 from keras_marl import backend
@@ -11,6 +10,7 @@ from keras_marl.backend import Random
 from keras_marl.envs.simulator import Simulation, Simulator
 from keras_marl.players import Lineup
 from keras_marl.rollout.collector import Learn, Report, Request, narrow
+from keras_marl.rollout.flaws import find_flaws, refuse_flaws
 from keras_marl.types import Tensor, Trajectory, tree_map
 
 
@@ -42,8 +42,7 @@ class CompiledCollector:
             self.simulation, self.carries, request, arguments
         )
         report, length, flaws = backend.to_numpy(summary)
-        if flaws.any():
-            raise ValueError(self._describe(flaws))
+        refuse_flaws(flaws, self._simulator, self.steps)
         self.steps += int(length)
         return tree_map(lambda values: values[:length], report), learned
 
@@ -72,7 +71,8 @@ class CompiledCollector:
             ops.arange(self.length, dtype="int32"),
             proceed=lambda state: (state[2] < request.length) & (state[3] < request.episodes),
         )
-        flaws, learned = _flaws(trajectory), None
+        flaws = find_flaws(trajectory.view, trajectory.rewards, trajectory.next_view)
+        learned = None
         if self._learn is not None:
             sound = ~ops.any(flaws > 0)
             trajectory = trajectory._replace(
@@ -80,30 +80,3 @@ class CompiledCollector:
             )
             learned = self._learn(trajectory, ops.where(sound, length, 0), request.key, arguments)
         return (simulation, carries), (report, length, flaws), learned
-
-    def _describe(self, flaws: np.ndarray) -> str:
-        time, env, agent = np.argwhere(flaws)[0]
-        what = _PARTS[flaws[time, env, agent] - 1]
-        return (
-            f"{type(self._simulator.env).__name__} gave NaN or infinity in the {what} of "
-            f"{self._simulator.spec.agents[agent]!r}, at step {self.steps + time + 1} of env {env}. "
-            "Nothing was learned from this rollout. Correct the env."
-        )
-
-
-_PARTS = ("observation", "reward", "central state")
-
-
-def _flaws(trajectory: Trajectory) -> Tensor:
-    """int `[time, env, agent]`: which of `_PARTS`, counting from one, is not finite; else zero."""
-    views = (trajectory.view, trajectory.next_view)
-    parts = (
-        [view.observations for view in views],
-        [trajectory.rewards[..., None]],
-        [view.state for view in views if view.state is not None],
-    )
-    flaws = ops.zeros(trajectory.rewards.shape, "int32")
-    for code, arrays in reversed(list(enumerate(parts, 1))):
-        for values in arrays:
-            flaws = ops.where(ops.isfinite(ops.sum(values, axis=-1)), flaws, code)
-    return flaws

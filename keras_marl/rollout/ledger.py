@@ -79,7 +79,7 @@ class Ledger:
             value = value / np.maximum(reports, 1) if reduction == "mean" else value
             key = f"env/{name}" if name in _RESERVED or name.startswith("val_") else name
             logs[key] = value if reduction == "sum" else np.where(reports > 0, value, np.nan)
-        return Episodes(logs, envs, times * num_envs + envs + 1)
+        return Episodes(logs, envs, np.cumsum(report.stepped)[times * num_envs + envs])
 
     def _unreported(self) -> np.ndarray:
         """For each env, a metric's value so far and how often it was reported."""

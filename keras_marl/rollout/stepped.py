@@ -10,6 +10,7 @@ from keras_marl import backend
 from keras_marl.backend import Random
 from keras_marl.players import Lineup
 from keras_marl.rollout.collector import Learn, Report, Request, narrow
+from keras_marl.rollout.flaws import find_flaws, refuse_flaws
 from keras_marl.rollout.turns import Turns
 from keras_marl.types import Tensor, Trajectory, View, tree_map
 
@@ -33,6 +34,7 @@ class SteppedCollector:
 
     def start(self, arena: Any, seed: int) -> None:
         self._envs = arena.vector_env(self.num_envs)
+        self._simulator, self.steps = arena.simulator, 0  # steps of each env
         self._envs.with_state = "state" in self._reads
         with self._closing_on_error():
             self._view = narrow(self._envs.reset(seed), self._reads)
@@ -54,12 +56,16 @@ class SteppedCollector:
             numbers, metrics, noted = backend.to_numpy(decided)
             with self._closing_on_error():
                 outcome, following = self._envs.step(numbers)
-            self._view = narrow(following, self._reads)
+            self._view, next_view = (narrow(v, self._reads) for v in (following, outcome.view))
+            if self._simulator:
+                self._require_finite(view, outcome.rewards, next_view)
+            self.steps += 1
             if self._learn:
                 ends = (outcome.rewards, outcome.terminated, outcome.truncated)
-                row = Trajectory(view, noted[0], *ends, narrow(outcome.view, self._reads), noted[1])
+                row = Trajectory(view, noted[0], *ends, next_view, noted[1])
                 rows.append(self._turns.join(row) if self._turns else row)
-            stepped = view.alive.any(axis=1) | outcome.done
+            # With nobody present a compiled env runs on, but a Python env only waits for its reset.
+            stepped = view.alive.any(axis=1) | bool(self._simulator)
             reports.append(
                 Report(outcome.rewards, stepped, outcome.done, outcome.metrics | metrics)
             )
@@ -89,6 +95,12 @@ class SteppedCollector:
             for player in self._lineup.functions:
                 player.choose(observations, infos, numbers)
         return given
+
+    def _require_finite(self, view: View, rewards: np.ndarray, next_view: View) -> None:
+        arrays = (view.observations, view.state, rewards, next_view.observations, next_view.state)
+        if not all(array is None or np.isfinite(array).all() for array in arrays):
+            flaws = backend.to_numpy(find_flaws(view, rewards, next_view))
+            refuse_flaws(flaws[None], self._simulator, self.steps)
 
     def _stack_padded(self, *steps: np.ndarray) -> np.ndarray:
         stacked = np.zeros((self.length, *steps[0].shape), steps[0].dtype)

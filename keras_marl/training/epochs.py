@@ -73,7 +73,7 @@ class EpochLog:
     def add_iteration(
         self, rewards: np.ndarray, sums: Mapping[str, Mapping[str, float]], seconds: float
     ) -> Logs:
-        """Takes rewards `[time, env, agent]` and update sums; returns the means of the latter."""
+        """Takes rewards `[step, agent]` and update sums; returns the means of the latter."""
         self._steps += rewards[..., 0].size
         self._reward += float(rewards.sum()) / rewards.shape[-1]
         self._seconds += seconds

@@ -35,7 +35,7 @@ def play(
     lineup, collector = engine.evaluators.get(key, prepare)
     ledger = engine.ledger(arena, lineup, num_envs)
     epsilons = engine.acting_epsilons(lineup, greedy)
-    if engine.fit is not None and engine.fit.arena.source is arena.source and not arena.simulator:
+    if engine.fit is not None and arena.shares_env_with(engine.fit.arena):
         engine.fit.interrupted = True
     collector.start(arena, Stream.EVALUATION.seed(seed))
 

@@ -135,10 +135,12 @@ class Fit:
 
         self._steps_before, self._played_in = self.position, self.arena
         counters.iterations += 1
-        counters.steps += report.done.size
+        counters.steps += int(report.stepped.sum())
         counters.updates += int(max(values["updates"] for values in sums.values()))
         finished = self._ledger.add(report)
-        logs = self._log.add_iteration(report.rewards, sums, time.perf_counter() - started)
+        logs = self._log.add_iteration(
+            report.rewards[report.stepped], sums, time.perf_counter() - started
+        )
         if not math.isfinite(logs.get("loss", 0.0)) and not self._warned:
             self._warned = True
             warnings.warn(

@@ -188,6 +188,17 @@ def read_view(spec: EnvSpec, observations: Any, infos: Any = None) -> View:
         if len(_READERS) >= 64:
             _READERS.clear()
         reader = _READERS[id(spec)] = Reader(spec)
+    observations, infos = by_agent(spec, observations, infos)
+    view = reader.blank(1)
+    for agent in observations:
+        reader.write(view, 0, agent, observations, infos)
+    for _, problem in reader.find_not_finite(view):
+        raise ValueError(problem)
+    return view
+
+
+def by_agent(spec: EnvSpec, observations: Any, infos: Any) -> tuple[Mapping, Mapping]:
+    """Observations and infos in any form that `read_view` takes, as dicts by agent."""
     if spec.single_agent:
         observations, infos = {spec.agents[0]: observations}, {spec.agents[0]: infos}
     elif not isinstance(observations, Mapping):
@@ -200,12 +211,7 @@ def read_view(spec: EnvSpec, observations: Any, infos: Any = None) -> View:
         observations, infos = dict(zip(spec.agents, observations)), split_info(spec.agents, infos)
     if infos is not None and not isinstance(infos, Mapping):
         raise ValueError(f"Expected infos as a dict by agent name. Received: {infos!r}.")
-    view = reader.blank(1)
-    for agent in observations:
-        reader.write(view, 0, agent, observations, infos or {})
-    for _, problem in reader.find_not_finite(view):
-        raise ValueError(problem)
-    return view
+    return observations, infos or {}
 
 
 def split_mask(observation: Any, space: Any) -> tuple[Any, Any]:

@@ -1,0 +1,202 @@
+"""One episode in all detail, for videos and analysis."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from keras_marl import backend
+from keras_marl.backend import Random
+from keras_marl.communication import graph
+from keras_marl.envs.simulator import Simulator, SteppedSimulator
+from keras_marl.players import Lineup
+from keras_marl.rollout.arena import Arena
+from keras_marl.team_policy import TeamPolicy
+from keras_marl.types import EnvSpec, Record, Tensor, View, tree_map
+
+
+class Contacts(NamedTuple):
+    """What passed between agents in a step. A field is `None` if no team has such a thing."""
+
+    sent: Tensor = None  # [agent]: 1 if it sent a message
+    messages: Tensor = None  # [receiver, sender]: 1 if a message arrived
+    attention: Tensor = None  # [receiver, sender]: weights, averaged over the rounds
+
+
+@dataclasses.dataclass
+class Recording:
+    """An episode. Lists of moments have the last one too, if the env is compiled.
+
+    Attributes:
+        env: The compiled env, or `None` for a Python one.
+        views: For each moment, the view, without the env axis.
+        states: For each moment, the state of a compiled env.
+        renders: For each moment, what a Python env's `render` gave, if it was asked.
+        actions: For each step, the action numbers `[agent, width]`.
+        rewards: For each step, `[agent]`.
+        metrics: For each step, those that the env reported.
+        contacts: For each step.
+    """
+
+    spec: EnvSpec
+    env: Any
+    views: list[View] = dataclasses.field(default_factory=list)
+    states: list[dict[str, np.ndarray]] = dataclasses.field(default_factory=list)
+    renders: list[Any] = dataclasses.field(default_factory=list)
+    actions: list[np.ndarray] = dataclasses.field(default_factory=list)
+    rewards: list[np.ndarray] = dataclasses.field(default_factory=list)
+    metrics: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    contacts: list[Contacts] = dataclasses.field(default_factory=list)
+
+    @property
+    def alive(self) -> np.ndarray:
+        """bool `[moment, agent]`. Those whom the last step ended count as present after it."""
+        alive = np.array([view.alive for view in self.views])
+        if len(alive) > len(self.rewards) and not alive[-1].any():
+            alive[-1] = alive[-2]
+        return alive
+
+    @property
+    def positions(self) -> np.ndarray | None:
+        """`[moment, agent, 2]`, if the env tells them."""
+        if self.spec.position_size >= 2:
+            return np.array([view.positions[:, :2] for view in self.views])
+        if self.states and (shape := np.shape(self.states[0].get("positions"))):
+            fits = shape == (len(self.spec.agents), 2)
+            return np.array([state["positions"] for state in self.states]) if fits else None
+        return None
+
+    @property
+    def sent(self) -> np.ndarray | None:
+        """bool `[step, agent]`: who sent, through a channel or by the env's own rules."""
+        if self.contacts[0].sent is not None:
+            return np.array([contacts.sent for contacts in self.contacts]) > 0
+        if self.states and np.shape(self.states[0].get("sent")) == (len(self.spec.agents),):
+            return np.array([state["sent"] for state in self.states[1:]]) > 0
+        return None
+
+
+class Recorder:
+    """Plays single episodes step by step, in any env with the lineup's spec and this simulator."""
+
+    def __init__(self, lineup: Lineup, simulator: Simulator | None) -> None:
+        self.lineup = lineup
+        self._envs = simulator and _WithoutResets(simulator)
+        self._act = backend.compile(self._decide)
+
+    def record(
+        self, arena: Arena, seed: int, epsilons: np.ndarray, most_steps: int, render: bool = False
+    ) -> Recording:
+        """Plays one episode, or its first `most_steps` steps."""
+        envs, spec = self._envs or arena.vector_env(1), self.lineup.spec
+        recording = Recording(spec, arena.source if arena.simulator else None)
+        view, carries = envs.reset(seed), self.lineup.initial_carries(envs.num_envs)
+
+        def look() -> None:
+            recording.views.append(_first(view))
+            if self._envs:
+                recording.states.append(_first(self._envs.simulation.state))
+            elif render:
+                recording.renders.append(_render(envs.envs[0]))
+
+        for step in range(most_steps):
+            look()
+            given = None
+            if self.lineup.functions:
+                given = np.zeros((envs.num_envs, len(spec.agents), spec.action_width), "float32")
+                for player in self.lineup.functions:
+                    for index, own in enumerate(given):
+                        player.choose(*envs.raw(index), own)
+            # Two indices, so that no key is one of those that the simulator makes from this seed.
+            key = backend.make_key(seed, 0, step)
+            carries, numbers, contacts = self._act(
+                view._replace(state=None), carries, key, epsilons, given
+            )
+            outcome, view = envs.step(backend.to_numpy(numbers))
+            recording.actions.append(_first(numbers))
+            recording.rewards.append(outcome.rewards[0])
+            recording.metrics.append({name: float(x[0]) for name, x in outcome.metrics.items()})
+            recording.contacts.append(self._merge(_first(contacts)))
+            if outcome.done[0]:
+                break
+        if self._envs:
+            look()
+        return recording
+
+    def _decide(
+        self, view: View, carries: Any, key: Tensor, epsilons: Tensor, given: Tensor
+    ) -> tuple[Any, Tensor, list[Contacts]]:
+        decision, numbers = self.lineup.act(view, carries, Random(key), epsilons, given)
+        contacts = [
+            _contacts(player, view, record) if isinstance(player, TeamPolicy) else Contacts()
+            for player, record in zip(self.lineup.players, decision.record)
+        ]
+        return decision.carry, numbers, contacts
+
+    def _merge(self, by_player: list[Contacts]) -> Contacts:
+        """The teams' contacts as those of all the env's agents."""
+        merged: dict[str, np.ndarray] = {}
+        for player, contacts in zip(self.lineup.players, by_player):
+            for name, own in contacts._asdict().items():
+                if own is not None:
+                    shape = (len(self.lineup.spec.agents),) * own.ndim
+                    everyone = merged.setdefault(name, np.zeros(shape, "float32"))
+                    everyone[np.ix_(*[player.members] * own.ndim)] = own
+        return Contacts(**merged)
+
+
+class _WithoutResets(SteppedSimulator):
+    def __init__(self, simulator: Simulator) -> None:
+        super().__init__(simulator, 1)
+        self._step = backend.compile(
+            lambda running, numbers, key: simulator.advance(running, numbers, Random(key))
+        )
+
+
+def _contacts(team: TeamPolicy, view: View, record: Record) -> Contacts:
+    """Repeats a team's step from its record, to see what acting does not report."""
+    contacts = Contacts()
+    if not (team.link or team.actors.attends):
+        return contacts
+    view = team.own_view(view)
+    step = team.step(view, record.carry, record.faults)
+    if team.link:
+        if team.spec.sender_slots:
+            routes = graph.routes(view, team.members)
+        else:
+            routes = np.eye(len(team.members), dtype=bool)[graph.teammates(len(team.members))]
+        arrived = ops.any(ops.logical_and(step.received[..., None], routes), axis=-2)
+        contacts = Contacts(step.carry.outbox[..., 0, -1], ops.cast(arrived, "float32"))
+    network = team.actors.networks[0]
+    if team.actors.attends and network.rounds:
+        links = graph.links(view, team.members, team.actors.radius)
+        own = view.observations[..., : team.spec.observations[team.members[0]].size]
+        _, rounds = network.attend(own, step.inbox, links)
+        contacts = contacts._replace(attention=sum(rounds) / len(rounds))
+    return contacts
+
+
+def _first(record: Any) -> Any:
+    return tree_map(lambda values: np.array(values[0]), backend.to_numpy(record))
+
+
+def _render(env: Any) -> np.ndarray:
+    """A copy of what a Python env shows, as `[height, width, color]`."""
+    try:
+        if hasattr(env, "render_mode"):
+            picture = env.render() if env.render_mode == "rgb_array" else None
+        else:
+            picture = env.render(mode="rgb_array")  # as envs were asked before `render_mode`
+    except (AttributeError, NotImplementedError):
+        picture = None
+    except TypeError:
+        picture = env.render()
+    if isinstance(picture, list | tuple) and picture:
+        picture = picture[0]  # of a vector env, or of the particle env's viewers
+    if not isinstance(picture, np.ndarray) or picture.ndim not in (2, 3):
+        raise ValueError(
+            f"{type(env).__name__} gives no picture to record. Its `render` must return an image "
+            "array: most envs do if they are made with `render_mode='rgb_array'`."
+        )
+    return picture.copy()
