@@ -1,0 +1,25 @@
+import os
+
+import pytest
+
+# Before TensorFlow loads.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers already fill the cores.
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+    os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Runs programs without compiling them, which for a few steps is many times quicker."""
+    from keras import ops
+
+    from keras_marl import backend
+    from keras_marl.types import tree_map
+
+    def call(self, *arguments):
+        return self._function(*tree_map(ops.convert_to_tensor, arguments))
+
+    monkeypatch.setattr(backend.Compiled, "__call__", call)
