@@ -108,6 +108,18 @@ class Network(keras.Model):
             network.build()
         return network
 
+    def save_weights(self, filepath: Any, overwrite: bool = True) -> None:
+        """Writes this network's weights to any `.h5` name."""
+        _files().save_weights(self, filepath, overwrite)
+
+    def load_weights(self, filepath: Any) -> None:
+        """Loads a file of `save_weights`, a `WeightSaver` or Keras 2. Its target follows."""
+        _files().load_weights(self, filepath)
+
+    def save(self, filepath: Any, overwrite: bool = True) -> None:
+        """Writes this network alone, for `keras.saving.load_model`."""
+        _files().save_model(self, filepath, overwrite)
+
     def build(self, input_shape: Any = None) -> None:
         if self.built:
             return
@@ -188,6 +200,13 @@ class Encoder(keras.layers.Layer):
             features.append(tower(observations[:, start:end]))
             start = end
         return ops.concatenate([*features, observations[:, start:]], axis=-1)
+
+
+def _files() -> Any:
+    """Imported on use, since that module imports this one."""
+    from keras_marl.saving import networks
+
+    return networks
 
 
 def _tower(image: Any, name: str) -> keras.Sequential:
