@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_marl import checks
@@ -66,7 +67,10 @@ def _write_litert(step: ExportedStep, path: Path) -> None:
 
 def _write_onnx(step: ExportedStep, path: Path) -> None:
     convert = _import_tf2onnx().convert.from_function
-    model, _ = convert(_function(step), _signature(step), opset=_ONNX_OPSET)
+    handlers = {"Erfc": (_convert_erfc, [])}
+    model, _ = convert(
+        _function(step), _signature(step), opset=_ONNX_OPSET, custom_op_handlers=handlers
+    )
     import onnx
 
     # The converter only logs an operation that it does not know, and leaves it in the model.
@@ -75,6 +79,14 @@ def _write_onnx(step: ExportedStep, path: Path) -> None:
     except onnx.checker.ValidationError as error:
         raise _unsupported(step, "ONNX", str(error)) from error
     path.write_bytes(model.SerializeToString())
+
+
+def _convert_erfc(graph: Any, node: Any, name: str, arguments: Any) -> None:
+    """`1 - erf(x)`, which GELU needs and the converter lacks."""
+    one = graph.make_const(f"{name}_one", np.ones((), "float32"))
+    erf = graph.make_node("Erf", node.input[:1])
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
 def _import_tf2onnx() -> Any:
