@@ -196,6 +196,14 @@ class SteppedSimulator:
         outcome, self.simulation = self._step(self.simulation, numbers, key)
         return backend.to_numpy((outcome, self.simulation.view))
 
+    def get_state(self) -> Any:
+        return self.simulation, np.int64(self._seed), np.int64(self._steps)
+
+    def set_state(self, state: Any) -> View:
+        """Goes on with the episodes of `get_state`, and gives the view to act on."""
+        self.simulation, self._seed, self._steps = state[0], int(state[1]), int(state[2])
+        return backend.to_numpy(self.simulation.view)
+
     def raw(self, index: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """One env's observations and infos by agent, for the agents that are to act."""
         view = tree_map(lambda values: values[index], backend.to_numpy(self.simulation.view))

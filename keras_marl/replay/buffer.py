@@ -1,6 +1,8 @@
 """One ring buffer of steps, read as sequences of any length."""
 
+import contextlib
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from keras_marl.backend import Random, Table
 from keras_marl.replay.priorities import Priorities
 from keras_marl.tensors import join, where
 from keras_marl.types import Tensor, Trajectory, View
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Packing:
@@ -186,6 +190,9 @@ def _check_memory(steps: int, bytes_per_step: int) -> None:
     if not hasattr(os, "sysconf"):
         return
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # there is none, or it reads "max"
+            memory = min(memory, int(Path(path).read_text()))
     if steps * bytes_per_step > memory:
         raise ValueError(
             f"A replay of {steps:,} steps needs {steps * bytes_per_step / 2**30:,.1f} GiB, but this "

@@ -42,6 +42,12 @@ class Collector(Protocol):
     def run(self, request: Request, arguments: Any = None) -> tuple[Report, Any]:
         """Collects a rollout, and returns its report and what learning from it returned."""
 
+    def get_state(self) -> Any:
+        """The running episodes as nested arrays; `None` for Python envs, which cannot be kept."""
+
+    def set_state(self, state: Any) -> None:
+        """After `start`, goes on with the episodes of `get_state`."""
+
 
 def narrow(view: View, reads: Collection[str]) -> View:
     """Drops the optional fields that nobody reads, so that they are neither made nor stored."""

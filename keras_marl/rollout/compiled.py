@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from keras_marl import backend
@@ -45,6 +46,13 @@ class CompiledCollector:
         refuse_flaws(flaws, self._simulator, self.steps)
         self.steps += int(length)
         return tree_map(lambda values: values[:length], report), learned
+
+    def get_state(self) -> Any:
+        return backend.to_numpy((self.simulation, self.carries, np.int64(self.steps)))
+
+    def set_state(self, state: Any) -> None:
+        self.simulation, self.carries, steps = state
+        self.steps = int(steps)
 
     def _iterate(
         self, simulation: Simulation, carries: Any, request: Request, arguments: Any

@@ -81,6 +81,14 @@ class Ledger:
             logs[key] = value if reduction == "sum" else np.where(reports > 0, value, np.nan)
         return Episodes(logs, envs, np.cumsum(report.stepped)[times * num_envs + envs])
 
+    def get_state(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The totals of the running episodes."""
+        return self._sums, dict(self._metrics)
+
+    def set_state(self, state: tuple[np.ndarray, Mapping[str, np.ndarray]]) -> None:
+        self._sums = state[0]
+        self._metrics.update(state[1])
+
     def _unreported(self) -> np.ndarray:
         """For each env, a metric's value so far and how often it was reported."""
         return np.zeros((len(self._sums), 2))

@@ -78,6 +78,15 @@ class SteppedCollector:
         learned = self._learn(trajectory, np.int32(len(rows)), request.key, arguments)
         return _stack_reports(reports), learned
 
+    def get_state(self) -> Any:
+        if not self._simulator:
+            return None
+        return backend.to_numpy((self._envs.get_state(), self.carries, np.int64(self.steps)))
+
+    def set_state(self, state: Any) -> None:
+        envs, self.carries, steps = state
+        self._view, self.steps = narrow(self._envs.set_state(envs), self._reads), int(steps)
+
     def _decide(
         self, view: View, carries: Any, key: Tensor, epsilons: Tensor, given: Tensor
     ) -> tuple[Any, Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -20,7 +20,10 @@ from keras_marl.types import EnvSpec
 
 
 class Roster:
-    """Builds every weight for an env, or takes over those of an `earlier` roster."""
+    """Builds every weight for an env, or takes over those of an `earlier` roster.
+
+    `settings` holds, by team, those that weights were saved with, in place of today's defaults.
+    """
 
     def __init__(
         self,
@@ -29,6 +32,7 @@ class Roster:
         seed: int,
         normalize: bool,
         earlier: "Roster | None" = None,
+        settings: Mapping[str, Algorithm] | None = None,
     ) -> None:
         self._algorithm, self.env_spec = algorithm, spec
         if earlier:
@@ -43,11 +47,12 @@ class Roster:
         with _seeded_initializers(seed):
             for name, members, choice in learning:
                 if earlier:
-                    settings, parts = earlier.learners[name].settings, earlier.learners[name].parts
+                    chosen, parts = earlier.learners[name].settings, earlier.learners[name].parts
                 else:
-                    settings, parts = choice.resolved(spec, members), Parts()
-                self.learners[name] = settings.learner_class(
-                    name, settings, spec, members, self.normalizer, parts
+                    chosen = (settings or {}).get(name, choice).resolved(spec, members)
+                    parts = Parts()
+                self.learners[name] = chosen.learner_class(
+                    name, chosen, spec, members, self.normalizer, parts
                 )
         players: list[Player] = []
         self.successors: list[Player] = []
