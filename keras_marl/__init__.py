@@ -5,15 +5,16 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["MultiAgentTrainer", "Policy", "__version__"]
+__all__ = ["MultiAgentTrainer", "Policy", "__version__", "load_policy"]
 
 if TYPE_CHECKING:
+    from keras_marl.experiments.loading import load_policy
     from keras_marl.policy import Policy
     from keras_marl.trainer import MultiAgentTrainer
 
 # Names load on first use, so that `keras-marl --help` does not wait for TensorFlow.
-_HOMES = {"MultiAgentTrainer": "trainer", "Policy": "policy"}
-_MODULES = ("algorithms", "callbacks", "communication", "envs", "models")
+_HOMES = {"MultiAgentTrainer": "trainer", "Policy": "policy", "load_policy": "experiments.loading"}
+_MODULES = ("algorithms", "callbacks", "communication", "envs", "experiments", "models")
 
 
 def __getattr__(name: str) -> Any:
@@ -26,3 +27,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, *_MODULES]
+
+
+# `keras.saving.load_model` finds only registered classes, and with Keras loaded they cost little.
+if "keras" in sys.modules:
+    importlib.import_module(f"{__name__}.trainer")

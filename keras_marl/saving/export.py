@@ -57,8 +57,10 @@ def _write_team(
             if first is None or team.normalizer is not None:
                 chosen.write(step, path)
                 first = path
+            elif first.is_dir():
+                shutil.copytree(first, path)
             else:
-                (shutil.copytree if first.is_dir() else shutil.copyfile)(first, path)  # type: ignore[operator]
+                shutil.copyfile(first, path)
             yield {"path": path.name, **_describe(team, indices, step)}
 
 
@@ -103,6 +105,8 @@ def _check_replaceable(path: Path) -> None:
         return
     if not path.is_dir():
         raise FileExistsError(f"'{path}' is a file, but an export is a folder. Give another path.")
+    if path.samefile(Path.cwd()):
+        raise FileExistsError("An export cannot replace the working folder. Give a new folder.")
     try:
         earlier = json.loads((path / DESCRIPTION).read_text("utf-8"))
         listed = {DESCRIPTION, *(model["path"] for model in earlier["models"])}

@@ -67,7 +67,7 @@ def _write_litert(step: ExportedStep, path: Path) -> None:
 
 def _write_onnx(step: ExportedStep, path: Path) -> None:
     convert = _import_tf2onnx().convert.from_function
-    handlers = {"Erfc": (_convert_erfc, [])}
+    handlers: dict[str, Any] = {"Erfc": (_convert_erfc, [])}
     model, _ = convert(
         _function(step), _signature(step), opset=_ONNX_OPSET, custom_op_handlers=handlers
     )

@@ -46,7 +46,7 @@ class ExportedStep:
         self._leaves = team.spec.observations[members[0]]._leaves
         self._axes = (batch_size, len(members))
         self._outer_axes = self._axes if team.actors.attends else self._axes[:1]
-        owners = [*self._actors, *self._speakers, *filter(None, [team.normalizer])]
+        owners: list[Any] = [*self._actors, *self._speakers, *filter(None, [team.normalizer])]
         variables = {id(v): v for owner in owners for v in owner.variables}.values()
         self._values = [(variable, variable.numpy()) for variable in variables]
         self.agents = self._policy.agents
@@ -102,7 +102,7 @@ class ExportedStep:
             inputs["inbox"] = port([self._link.slots, self._link.size])
             outputs["message"] = port([self._link.size])
         # Without rounds, an attention actor does not look at its teammates.
-        if actors.attends and getattr(self._actors[0], "rounds", 1):
+        if actors.attends and getattr(self._actors[0], "rounds", None) != 0:
             inputs["alive"] = port([], "bool")
             if spec.has_graph:
                 inputs["neighbors"] = port([len(self.agents)], "bool")

@@ -84,7 +84,7 @@ def arrays_for(network: Network, path: Any) -> list[np.ndarray]:
     """A file's arrays in the order of `network.weights`. Nothing is assigned."""
     layers = read_layers(path)
     # A deterministic actor has no deviations to give, so a Gaussian one keeps its own.
-    kept = network.log_deviation if network.sizes().head == "gaussian" else None
+    kept: Any = network.log_deviation if network.sizes().head == "gaussian" else None
     wanted = [tuple(weight.shape) for weight in network.weights if weight is not kept]
     arrays = [array for layer in layers for array in layer.arrays]
     if _shapes(arrays) != wanted and all(layer.kind != "other" for layer in layers):
