@@ -1,9 +1,10 @@
 """`MultiAgentTrainer`: what users call."""
 
 import contextlib
-import random
-from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, Self
 
 import keras
 
@@ -12,7 +13,8 @@ from keras_marl.callbacks.progress import Progress
 from keras_marl.communication import Channel
 from keras_marl.models.network import Network, register
 from keras_marl.policy import Policy
-from keras_marl.training import evaluation, stock_callbacks
+from keras_marl.saving import networks, sources
+from keras_marl.training import checkpoints, config, evaluation, fitting, stock_callbacks, summary
 from keras_marl.training.engine import Engine
 from keras_marl.training.epochs import Plan
 from keras_marl.training.loop import Fit
@@ -51,7 +53,7 @@ class MultiAgentTrainer(keras.Model):
         super().__init__(name=name)
         self._engine = Engine(
             read_algorithm(algorithm),
-            random.randrange(2**31) if seed is None else checks.count("seed", seed, 0),
+            None if seed is None else checks.count("seed", seed, 0),
             checks.flag("normalize_observations", normalize_observations),
         )
         self.stop_training = False
@@ -116,6 +118,8 @@ class MultiAgentTrainer(keras.Model):
             A `History` of each epoch's logs.
         """
         engine = self._engine
+        if engine.fit is not None:
+            raise RuntimeError("This trainer is already in a `fit`. Call the next one after it.")
         plan = Plan.read(episodes, steps, episodes_per_epoch, steps_per_epoch)
         num_envs = None if num_envs is None else checks.count("num_envs", num_envs)
         validation_episodes = checks.count("validation_episodes", validation_episodes)
@@ -123,11 +127,8 @@ class MultiAgentTrainer(keras.Model):
             raise ValueError("`workers` must be 0: this version steps envs in the main process.")
         listed = stock_callbacks.read_callbacks(callbacks)
         progress = Progress(verbose)
-        if not any(isinstance(callback, keras.callbacks.ProgbarLogger) for callback in listed):
-            listed.append(progress)
 
         with contextlib.ExitStack() as resources:
-            resources.callback(progress.close)
             fit = Fit(engine, plan, env, num_envs, max_episode_length, resources)
             fit.arena.count_envs(num_envs)
             self.build(fit.arena.spec)
@@ -136,22 +137,7 @@ class MultiAgentTrainer(keras.Model):
             if validation_env is not None:
                 fit.validation = fit.open(validation_env), validation_episodes
                 engine.roster.lineup_in(fit.validation[0].spec, greedy=True, channel=None)
-            engine.fit = fit
-            resources.callback(setattr, engine, "fit", None)
-            hooks = keras.callbacks.CallbackList(
-                listed,
-                add_history=True,
-                model=self,
-                verbose=progress.level,
-                epochs=plan.epochs,
-                steps=None,
-            )
-            self.stop_training, self._initial_epoch = False, None
-            hooks.on_train_begin()
-            stock_callbacks.guard_against_nan(listed)
-            fit.begin(resumed=self._initial_epoch is not None)
-            self._initial_epoch = None
-            hooks.on_train_end(fit.run(self, hooks))
+            fitting.run(self, fit, listed, progress, resources)
         return self.history
 
     def evaluate(
@@ -246,6 +232,65 @@ class MultiAgentTrainer(keras.Model):
         export(teams, filepath, format, checks.count("batch_size", batch_size))
         if verbose:
             print(f"Exported the policy to '{filepath}'.")
+
+    def save_weights(self, filepath: Any, overwrite: bool = True) -> None:
+        """Writes networks, targets, normalisers, optimizers and counters to any `.h5` name."""
+        checkpoints.save_weights(self._engine, filepath, overwrite)
+
+    def load_weights(
+        self, filepath: Any, *, teams: str | Sequence[str] | None = None, actors_only: bool = False
+    ) -> None:
+        """Loads weights by agent name. If anything does not fit, nothing is changed.
+
+        Args:
+            filepath: A file of `save_weights` or `save`, a `WeightSaver` folder, or
+                `{agent: file}`. A trainer that has no weights yet is built for the file's env.
+            teams: The names of the teams to load; by default all, and the counters too.
+            actors_only: Whether to load only what acts, as a folder does. Targets follow.
+
+        Example:
+
+        >>> trainer.load_weights("tag.weights.h5", teams="adversary")
+        """
+        checkpoints.load_weights(self._engine, filepath, teams, actors_only)
+        self.build(self._engine.roster.env_spec)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Sets what `get_weights` gave, all or nothing."""
+        checkpoints.set_weights(self.weights, weights)
+
+    def save(self, filepath: Any, overwrite: bool = True) -> None:
+        """Writes the settings and all of `save_weights` for `keras.saving.load_model`."""
+        config.warn_of_absent_teams(self._engine.roster)
+        networks.save_model(self, filepath, overwrite)
+
+    def summary(
+        self, line_length: int | None = None, print_fn: Callable[[str], Any] | None = None
+    ) -> None:
+        """Prints each team's networks and their sizes."""
+        width = line_length or max(shutil.get_terminal_size((110, 0)).columns, 80)
+        (print_fn or print)(summary.describe(self.name, self._engine.roster, width))
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, **config.get_config(self._engine)}
+
+    @classmethod
+    def from_config(cls, saved: Mapping[str, Any]) -> Self:
+        return cls(**config.arguments(saved))
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        return config.get_build_config(self._engine.roster) if self.built else None
+
+    def build_from_config(self, saved: Mapping[str, Any]) -> None:
+        self.build(config.build(self._engine, saved))
+
+    def save_assets(self, folder: str) -> None:
+        if self.built:
+            self.save_weights(Path(folder, sources.ASSET))
+
+    def load_assets(self, folder: str) -> None:
+        if self.built and self._engine.roster.learners:
+            self.load_weights(Path(folder, sources.ASSET))
 
     def compile(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(

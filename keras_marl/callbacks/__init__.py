@@ -3,5 +3,17 @@
 from keras_marl.callbacks.base import Callback
 from keras_marl.callbacks.curriculum import Curriculum
 from keras_marl.callbacks.priorities import PrioritizedReplay
+from keras_marl.callbacks.tensorboard import TensorBoard
+from keras_marl.callbacks.tracker import Tracker
+from keras_marl.callbacks.video import VideoRecorder
+from keras_marl.callbacks.weight_saver import WeightSaver
 
-__all__ = ["Callback", "Curriculum", "PrioritizedReplay"]
+__all__ = [
+    "Callback",
+    "Curriculum",
+    "PrioritizedReplay",
+    "TensorBoard",
+    "Tracker",
+    "VideoRecorder",
+    "WeightSaver",
+]

@@ -20,8 +20,6 @@ from keras_marl.saving import atomic
 VERSION = 1
 _PREFIX = "keras_marl."
 _CHUNK_BYTES = 2**22
-# What a file may declare beyond its own size, in case someone has compressed it.
-_EXPANSION, _SLACK = 8, 2**24
 
 
 class Rows(NamedTuple):
@@ -86,6 +84,11 @@ def is_ours(path: Any) -> bool:
         return _kind(file) is not None
 
 
+def limit(size: int) -> int:
+    """The bytes of arrays that a file may declare: more than its size, as it may be compressed."""
+    return 8 * size + 2**24
+
+
 def check_version(source: Any, version: Any) -> None:
     if not isinstance(version, int | np.integer) or version < 1:
         raise ValueError(f"'{source}' is damaged: its format version is {version!r}.")
@@ -124,16 +127,16 @@ def _inspect(file: h5py.File, size: int) -> str | None:
     for name, link in links.items():
         if not isinstance(link, h5py.HardLink):
             return f"{name!r} is a link, and no link is followed, since it may lead to other files"
-    declared, limit = 0, _EXPANSION * size + _SLACK
+    declared = 0
     for name in links:
         if isinstance(dataset := file[name], h5py.Dataset):
             if dataset.is_virtual or dataset.external:
                 return f"the array {name!r} links to other files, and no link is followed"
             declared += math.prod(dataset.shape or ()) * dataset.dtype.itemsize
-            if declared > limit:
+            if declared > limit(size):
                 return (
                     f"with {name!r} of shape {dataset.shape} it declares {declared:,} bytes of "
-                    f"arrays, and the limit for a file of {size:,} bytes is {limit:,}"
+                    f"arrays, and the limit for a file of {size:,} bytes is {limit(size):,}"
                 )
     return None
 

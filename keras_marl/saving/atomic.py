@@ -48,6 +48,13 @@ def write_bytes(path: Any, data: bytes) -> None:
         temporary.write_bytes(data)
 
 
+def folder(name: str, value: Any) -> Path:
+    """A setting that names a folder."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError(f"`{name}` must be the path of a folder. Received: {value!r}.")
+    return Path(value).expanduser()
+
+
 def prepare_folder(folder: Any, *patterns: str) -> None:
     """Proves that a folder takes files, and clears what killed writes of these names left in it."""
     with explaining(folder):

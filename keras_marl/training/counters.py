@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+from collections.abc import Mapping
+from typing import Any
 
 from keras_marl import backend
 
@@ -20,7 +22,7 @@ class Stream(enum.IntEnum):
 
 @dataclasses.dataclass
 class Counters:
-    """Plain numbers over all fits. They are not weights, so restoring the best does not undo them."""
+    """Plain numbers over all fits. They are no weights, so restoring the best keeps them."""
 
     episodes: int = 0
     steps: int = 0
@@ -32,6 +34,10 @@ class Counters:
     # The first fit's length, which schedules span.
     schedule_unit: str = "steps"
     schedule_length: int = 0
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        for field in dataclasses.fields(self):
+            setattr(self, field.name, saved.get(field.name, field.default))
 
     def schedule_progress(self) -> float:
         """The share of the first fit that is done; above 1 in later fits."""

@@ -1,5 +1,7 @@
 """All that a trainer keeps between calls, out of the reach of Keras's attribute tracking."""
 
+import random
+import signal
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,9 @@ from keras_marl.policy import Policy
 from keras_marl.replay.buffer import Replay
 from keras_marl.rollout.arena import Arena, Cache
 from keras_marl.rollout.ledger import Ledger
+from keras_marl.rollout.recording import Recorder, Recording
+from keras_marl.saving import networks
+from keras_marl.training import capture
 from keras_marl.training.counters import Counters, Stream
 from keras_marl.training.iteration import Iteration
 from keras_marl.training.roster import Roster
@@ -18,16 +23,23 @@ from keras_marl.types import EnvSpec
 
 
 class Engine:
-    def __init__(self, algorithm: Any, seed: int, normalize_observations: bool) -> None:
-        self.algorithm, self.seed, self.normalize = algorithm, seed, normalize_observations
+    def __init__(self, algorithm: Any, seed: int | None, normalize_observations: bool) -> None:
+        self.algorithm, self.normalize = algorithm, normalize_observations
+        self.seeded = seed is not None
+        self.seed = random.randrange(2**31) if seed is None else seed
         self.counters = Counters()
         self.replays: dict[int | None, Replay] = {}
         self.evaluators = Cache(8)
         self.fit: Any = None  # the fit that is running
+        self.signal: signal.Signals | None = None  # what has stopped the latest fit
         self._roster: Roster | None = None
         self._simulators = Cache(8)
         # Only the latest: another would hold on to a replay that this one has replaced.
         self._iterations = Cache(1)
+
+    @property
+    def bound(self) -> bool:
+        return self._roster is not None
 
     @property
     def roster(self) -> Roster:
@@ -53,7 +65,19 @@ class Engine:
     def bind(self, spec: EnvSpec) -> None:
         """Creates the weights, or moves the teams with their weights to another env."""
         if self._roster is None or self._roster.env_spec != spec:
-            self._roster = self.roster_for(spec)
+            self.adopt(self.roster_for(spec))
+
+    def adopt(self, roster: Roster) -> None:
+        self._roster = roster
+        for learner in roster.learners.values():
+            roles = learner.parts.networks
+            for role in roles:
+                for online, target in zip(roles[role], roles.get(f"target_{role}", ())):
+                    networks.set_target(online, target)
+
+    def actor_files(self) -> dict[int, dict[str, Any]]:
+        """By each learning agent's index, the contents of its file."""
+        return capture.actors(self.roster, self.counters)
 
     def roster_for(self, spec: EnvSpec) -> Roster:
         return Roster(self.algorithm, spec, self.seed, self.normalize, self._roster)
@@ -80,6 +104,28 @@ class Engine:
         lineup = self.roster.lineup_in(spec, greedy, channel)
         key = backend.make_key(seed, Stream.POLICY)
         return Policy(lineup, self.acting_epsilons(lineup, greedy), key)
+
+    def record(
+        self,
+        env: Any,
+        max_episode_length: int | None,
+        seed: int,
+        most_steps: int,
+        render: bool = False,
+        greedy: bool = True,
+        episode: int = 0,
+    ) -> Recording:
+        """One episode in all detail, which is not a training one."""
+        with self.open(env, max_episode_length) as arena:
+            recorder = self.evaluators.get(
+                (Recorder, arena.spec, arena.simulator, greedy),
+                lambda: Recorder(self.roster.lineup_in(arena.spec, greedy, None), arena.simulator),
+            )
+            if self.fit is not None and arena.shares_env_with(self.fit.arena):
+                self.fit.interrupted = True
+            epsilons = self.acting_epsilons(recorder.lineup, greedy)
+            seed = Stream.EVALUATION.seed(seed, episode)
+            return recorder.record(arena, seed, epsilons, most_steps, render)
 
     def acting_epsilons(self, lineup: Lineup, greedy: bool) -> np.ndarray:
         # Zeros and not `None`, since a fixed opponent may be one that samples.

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ class Plan:
     total: int
     per_epoch: int
     episodes_per_epoch: int
+    chosen: bool = True  # whether `per_epoch` was given, and so does not depend on the total
 
     @classmethod
     def read(
@@ -46,7 +48,8 @@ class Plan:
             return cls("episodes", episodes, episodes_per_epoch, episodes_per_epoch)
         steps = checks.count("steps", steps)
         per_epoch = math.ceil(steps / 100) if steps_per_epoch is None else steps_per_epoch
-        return cls("steps", steps, checks.count("steps_per_epoch", per_epoch), episodes_per_epoch)
+        per_epoch = checks.count("steps_per_epoch", per_epoch)
+        return cls("steps", steps, per_epoch, episodes_per_epoch, steps_per_epoch is not None)
 
     @property
     def epochs(self) -> int:
@@ -107,6 +110,21 @@ class EpochLog:
                 stacklevel=2,
             )
         return {name: self._latest.get(name, math.nan) for name in self._keys}
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "latest": self._latest,
+            "keys": self._keys,
+            "episodes": {name: np.concatenate(parts) for name, parts in self._episodes.items()},
+            "sums": {team: dict(sums) for team, sums in self._sums.items()},
+            "totals": [self._steps, self._reward, self._seconds],
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._latest, self._keys = state["latest"], state["keys"]
+        self._episodes = {name: [values] for name, values in state["episodes"].items()}
+        self._sums = {team: Counter(sums) for team, sums in state["sums"].items()}
+        self._steps, self._reward, self._seconds = state["totals"]
 
     def _means(self, sums: Mapping[str, Mapping[str, float]]) -> Logs:
         updated = {team: values for team, values in sums.items() if values["updates"]}

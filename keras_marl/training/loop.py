@@ -1,9 +1,11 @@
 """One call of `fit`: iterations, cut into episodes and epochs for the callbacks."""
 
 import contextlib
+import dataclasses
 import math
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -20,9 +22,24 @@ from keras_marl.training.engine import Engine
 from keras_marl.training.epochs import EpochLog, Logs, Plan
 from keras_marl.training.iteration import Iteration
 
-# However short an epoch of steps is, a rollout need not be shorter than this for its sake.
+# However short a default epoch of steps is, a rollout need not be shorter than this for its sake.
 _SHORTEST_CUT = 2048
 _UNLIMITED = 2**31 - 1
+
+
+@dataclasses.dataclass
+class Cursor:
+    """Where a fit stands between two iterations."""
+
+    epoch: int = 0
+    batch: int = 0  # iterations in this epoch
+    in_epoch: bool = False  # whether callbacks have been told that it began
+    stage: int = 0  # moves to another env
+    epoch_stages: list[int] = dataclasses.field(default_factory=list)  # of this epoch's episodes
+    # Of the last iteration: its stage, the position before it, and its episodes handed on so far.
+    played_in: int = 0
+    before: int = 0
+    reported: int = 0
 
 
 class Fit:
@@ -31,6 +48,9 @@ class Fit:
     Attributes:
         priorities: Alpha and beta of prioritized replay, or `None` to sample uniformly.
         interrupted: Whether something else has stepped the env, so that it must start anew.
+        resumed: Whether it goes on from a backup.
+        resources: What is closed when it ends, even by an exception.
+        at_rest: Called where a backup can be taken, with whether that is the last such place.
     """
 
     def __init__(
@@ -43,18 +63,20 @@ class Fit:
         resources: contextlib.ExitStack,
     ) -> None:
         self.engine, self.plan, self.counters = engine, plan, engine.counters
-        self._wanted_envs, self._limit, self._resources = num_envs, max_episode_length, resources
+        self._wanted_envs, self.limit, self.resources = num_envs, max_episode_length, resources
         self.priorities: tuple[float, float] | None = None
         self.validation: tuple[Arena, int] | None = None
         self.arena = self.open(env)
-        self.interrupted = self._warned = False
-        self._epoch_arenas: set[Arena] = set()  # where the present epoch's episodes were played
+        self.interrupted = self.begun = self.resumed = self._warned = False
+        self.cursor = Cursor()
+        self.finished: Episodes | None = None  # in the last iteration
+        self.at_rest: Callable[[bool], None] = lambda last: None
+        self.after_epoch_begins: Callable[[], None] = lambda: None
         self._iteration: Iteration | None = None
-        if plan.unit == "episodes" and self.arena.simulator and not self.arena.simulator.can_end:
-            raise ValueError(
-                f"{type(self.arena.source).__name__} never ends, so no episode would finish. "
-                "Give `steps` in place of `episodes`, or `max_episode_length`."
-            )
+
+    @property
+    def num_envs(self) -> int:
+        return self.arena.count_envs(self._wanted_envs)
 
     @property
     def position(self) -> int:
@@ -71,118 +93,144 @@ class Fit:
     @property
     def epoch_is_current(self) -> bool:
         """Whether this epoch has finished episodes, and all of them in the present env."""
-        return self._epoch_arenas == {self.arena}
+        return self.cursor.epoch_stages == [self.cursor.stage]
 
     def open(self, env: Any) -> Arena:
         """Opens an env until the end of the fit."""
-        return self._resources.enter_context(self.engine.open(env, self._limit))
+        arena = self.resources.enter_context(self.engine.open(env, self.limit))
+        if self.plan.unit == "episodes" and arena.simulator and not arena.simulator.can_end:
+            raise ValueError(
+                f"{type(arena.source).__name__} never ends, so no episode would finish. "
+                "Give `steps` in place of `episodes`, or `max_episode_length`."
+            )
+        return arena
 
     def move_to(self, arena: Arena) -> None:
         """Goes on in another env from the next iteration."""
         self.engine.bind(arena.spec)
         self.arena, self.interrupted = arena, True
+        self.cursor.stage += 1
 
     def begin(self, resumed: bool) -> None:
-        counters = self.counters
+        """Starts the count. If `resumed`, the counters are those of this fit's earlier part."""
+        counters, plan, learners = self.counters, self.plan, self.engine.roster.learners
         if not resumed:
             counters.first_episode, counters.first_step = counters.episodes, counters.steps
         if not counters.schedule_length or not counters.steps:
-            counters.schedule_unit, counters.schedule_length = self.plan.unit, self.plan.total
+            counters.schedule_unit, counters.schedule_length = plan.unit, plan.total
+        done = self.position >= plan.total
+        self.cursor.epoch = plan.epochs if done else self.position // plan.per_epoch
+        self.log = EpochLog({name: learner.statistics for name, learner in learners.items()})
+        self.begun, self.resumed = True, self.resumed or resumed
 
     def run(self, model: keras.Model, callbacks: keras.callbacks.CallbackList) -> Logs:
-        """Trains until the plan is done or a callback stops it; returns the last epoch's logs."""
-        plan, learners = self.plan, self.engine.roster.learners
-        self._log = EpochLog({name: learner.statistics for name, learner in learners.items()})
+        """Trains until the plan is done or something stops it; returns the last epoch's logs."""
+        plan, cursor = self.plan, self.cursor
         self._listeners = [c for c in callbacks.callbacks if hasattr(c, "on_episode_end")]
-        epoch = self.position // plan.per_epoch if self.position < plan.total else plan.epochs
         logs: Logs = {}
-        finished, reported, validated = None, 0, None
-        while epoch < plan.epochs and not model.stop_training:
-            callbacks.on_epoch_begin(epoch)
-            end, batch, self._epoch_arenas = plan.end_of(epoch), 0, set()
-            while True:
-                if finished is not None:
-                    reported = self._report(finished, reported, end)
-                if self.position >= end or model.stop_training:
-                    break
-                callbacks.on_train_batch_begin(batch)
-                finished, batch_logs = self._iterate()
-                callbacks.on_train_batch_end(batch, batch_logs)
-                batch, reported, validated = batch + 1, 0, None
-            if finished is None:
+        validated, short = None, False
+
+        def stopped() -> bool:
+            return bool(model.stop_training or self.engine.signal)
+
+        while cursor.epoch < plan.epochs and not stopped():
+            callbacks.on_epoch_begin(cursor.epoch)
+            self.after_epoch_begins()
+            end, cursor.in_epoch = plan.end_of(cursor.epoch), True
+            self._report(end)
+            while self.position < end and not stopped():
+                self.at_rest(False)
+                callbacks.on_train_batch_begin(cursor.batch)
+                batch_logs, validated = self._iterate(), None
+                callbacks.on_train_batch_end(cursor.batch, batch_logs)
+                self._report(end)
+                cursor.batch += 1
+            # A short epoch is backed up while still open, so that a longer fit can complete it.
+            if short := self.position < end or end % plan.per_epoch != 0:
+                self.at_rest(True)
+            if self.finished is None or (self.engine.signal and self.position < end):
                 break
             if self.validation and validated is None:
                 validated = self._validate(callbacks)
-            logs = self._log.close(self._totals() | self._epsilons() | (validated or {}))
-            callbacks.on_epoch_end(epoch, logs)
-            epoch += 1
+            logs = self.log.close(self._totals() | self._epsilons() | (validated or {}))
+            callbacks.on_epoch_end(cursor.epoch, logs)
+            cursor.epoch += 1
+            cursor.batch, cursor.in_epoch, cursor.epoch_stages = 0, False, []
+        if not short:
+            self.at_rest(True)
         return logs
 
-    def _iterate(self) -> tuple[Episodes, Logs]:
+    def _iterate(self) -> Logs:
         engine, counters, plan = self.engine, self.counters, self.plan
         started = time.perf_counter()
-        iteration = self._prepare()
+        iteration = self.prepare()
         num_envs, lineup = iteration.collector.num_envs, engine.roster.lineup
         length, episodes = iteration.collector.length, _UNLIMITED
         if iteration.flexible:
             episodes = plan.episodes_per_epoch
             if plan.unit == "steps":
-                steps = min(max(plan.per_epoch, _SHORTEST_CUT), plan.total - self.position)
+                steps = plan.per_epoch if plan.chosen else max(plan.per_epoch, _SHORTEST_CUT)
+                steps = min(steps, plan.total - self.position)
                 length = min(length, math.ceil(steps / num_envs))
         key = backend.make_key(engine.seed, Stream.ITERATIONS, counters.iterations)
         request = Request(key, np.int32(length), np.int32(episodes), engine.epsilons(lineup))
         report, sums = iteration.run(request, self.priorities or (0.0, 0.0))
 
-        self._steps_before, self._played_in = self.position, self.arena
+        cursor = self.cursor
+        cursor.before, cursor.played_in, cursor.reported = self.position, cursor.stage, 0
         counters.iterations += 1
         counters.steps += int(report.stepped.sum())
         counters.updates += int(max(values["updates"] for values in sums.values()))
-        finished = self._ledger.add(report)
-        logs = self._log.add_iteration(
+        self.finished = self.ledger.add(report)
+        logs = self.log.add_iteration(
             report.rewards[report.stepped], sums, time.perf_counter() - started
         )
         if not math.isfinite(logs.get("loss", 0.0)) and not self._warned:
             self._warned = True
             warnings.warn(
-                f"The loss is {logs['loss']} after {counters.steps:,} steps: training has diverged. "
+                f"The loss is {logs['loss']} after {counters.steps:,} steps: training diverged. "
                 "Lower the learning rate, scale the rewards, or set `normalize_observations=True`.",
                 stacklevel=2,
             )
-        return finished, logs | self._totals()
+        room = plan.total - self.position if plan.unit == "episodes" else math.inf
+        episodes = counters.episodes + min(len(self.finished.ends), room)
+        return logs | self._totals() | {"episodes": float(episodes)}
 
-    def _prepare(self) -> Iteration:
+    def prepare(self) -> Iteration:
         """The iteration for the present env and priorities, with episodes under way."""
-        engine = self.engine
-        num_envs = self.arena.count_envs(self._wanted_envs)
+        engine, num_envs = self.engine, self.num_envs
         engine.bind(self.arena.spec)
         iteration = engine.iteration(self.arena, num_envs, self.priorities is not None)
         if iteration is not self._iteration or self.interrupted:
             self._iteration, self.interrupted = iteration, False
             seed = Stream.TRAINING_ENVS.seed(engine.seed, self.counters.iterations)
             iteration.start(self.arena, seed)
-            self._ledger = engine.ledger(self.arena, engine.roster.lineup, num_envs)
+            self.ledger = engine.ledger(self.arena, engine.roster.lineup, num_envs)
         return iteration
 
-    def _report(self, finished: Episodes, first: int, end: int) -> int:
-        """Hands on the episodes from `first` that belong to the epoch; returns where it stopped."""
+    def _report(self, end: int) -> None:
+        """Hands on those of the last iteration's episodes that belong to the epoch."""
+        finished, cursor, first = self.finished, self.cursor, self.cursor.reported
+        if finished is None:
+            return
         if self.plan.unit == "episodes":
             last = min(len(finished.ends), first + end - self.position)
         elif end == self.plan.total:
             last = len(finished.ends)
         else:
-            last = int(np.searchsorted(finished.ends, end - self._steps_before, side="right"))
+            last = int(np.searchsorted(finished.ends, end - cursor.before, side="right"))
+        cursor.reported = last = max(first, last)
         logs = {name: values[first:last] for name, values in finished.logs.items()}
-        self._log.add_episodes(logs)
-        if last > first:
-            self._epoch_arenas.add(self._played_in)
+        self.log.add_episodes(logs)
+        if last > first and cursor.played_in not in cursor.epoch_stages:
+            cursor.epoch_stages.append(cursor.played_in)
         if not self._listeners:
             self.counters.episodes += last - first
-            return last
+            return
         for values in zip(*(values.tolist() for values in logs.values())):
             self.counters.episodes += 1
             for listener in self._listeners:
                 listener.on_episode_end(self.counters.episodes - 1, dict(zip(logs, values)))
-        return last
 
     def _validate(self, callbacks: keras.callbacks.CallbackList) -> Logs:
         assert self.validation

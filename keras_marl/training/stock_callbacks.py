@@ -1,13 +1,14 @@
 """What Keras's own callbacks expect of a model, for a trainer that has no `compile`."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 
-_HIGHER_IS_BETTER = ("return", "reward", "success", "win", "pipes")
-_LOWER_IS_BETTER = ("loss", "collisions", "stalls", "distance")
+from keras_marl.callbacks.monitors import direction
+from keras_marl.callbacks.monitors import direction_of as direction_of
 
 
 class Optimizers:
@@ -25,7 +26,8 @@ class Optimizers:
 
 
 def read_callbacks(callbacks: Any) -> list[keras.callbacks.Callback]:
-    """The callbacks as a list, each with the direction of what it monitors settled."""
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        callbacks = callbacks.callbacks
     listed = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
     listed = [callback for callback in listed if callback is not None]
     for callback in listed:
@@ -33,10 +35,29 @@ def read_callbacks(callbacks: Any) -> list[keras.callbacks.Callback]:
             raise TypeError(
                 f"`callbacks` must hold Keras callback objects. Received: {callback!r}."
             )
-        # ModelCheckpoint has a default monitor that it reads only with `save_best_only`.
-        if _monitors(callback) and callback.mode == "auto":
-            callback.mode = _direction(callback)
     return listed
+
+
+@contextlib.contextmanager
+def monitoring(callbacks: Sequence[keras.callbacks.Callback], validates: bool) -> Iterator[None]:
+    """For one fit, settles what each callback monitors, and in which direction."""
+    given = [(c, c.monitor, c.mode) for c in callbacks if _monitors(c)]
+    try:
+        for callback, monitor, mode in given:
+            if monitor == "val_loss":  # Keras's default, which no fit here logs
+                own = "val_return" if validates else "return"
+                callback.monitor = "loss" if mode == "min" else own
+            elif monitor.startswith("val_") and not validates and _is_ours(monitor[4:]):
+                raise ValueError(
+                    f"{type(callback).__name__} monitors {monitor!r}, so `fit` needs a "
+                    f"`validation_env`. Give one, or monitor {monitor[4:]!r}."
+                )
+            if mode == "auto":
+                callback.mode = direction(type(callback).__name__, callback.monitor)
+        yield
+    finally:
+        for callback, monitor, mode in given:
+            callback.monitor, callback.mode = monitor, mode
 
 
 def guard_against_nan(callbacks: Sequence[keras.callbacks.Callback]) -> None:
@@ -49,17 +70,10 @@ def guard_against_nan(callbacks: Sequence[keras.callbacks.Callback]) -> None:
 def _monitors(callback: keras.callbacks.Callback) -> bool:
     stock = keras.callbacks.EarlyStopping | keras.callbacks.ReduceLROnPlateau
     if isinstance(callback, keras.callbacks.ModelCheckpoint):
-        return bool(callback.save_best_only)
+        return bool(callback.save_best_only)  # it reads its monitor only then
     return isinstance(callback, stock)
 
 
-def _direction(callback: keras.callbacks.Callback) -> str:
-    name = callback.monitor.removeprefix("val_").split("/")[0]
-    if name.endswith(_LOWER_IS_BETTER):
-        return "min"
-    if name in _HIGHER_IS_BETTER:
-        return "max"
-    raise ValueError(
-        f"{type(callback).__name__} monitors {callback.monitor!r}, and cannot know whether more of "
-        "it is better. Give it `mode='max'` or `mode='min'`."
-    )
+def _is_ours(log: str) -> bool:
+    """Any other may be one that a user's callback adds."""
+    return log.split("/")[0] in ("return", "reward", "episode_length")

@@ -1,0 +1,21 @@
+"""Whether more of a log is better."""
+
+_HIGHER_IS_BETTER = ("return", "reward", "success", "win", "pipes")
+_LOWER_IS_BETTER = ("loss", "collisions", "stalls", "distance")
+
+
+def direction_of(log: str) -> str | None:
+    """`"max"`, `"min"`, or `None` if the name does not tell."""
+    name = log.removeprefix("val_").split("/")[0]
+    if name.endswith(_LOWER_IS_BETTER):
+        return "min"
+    return "max" if name in _HIGHER_IS_BETTER else None
+
+
+def direction(callback: str, log: str) -> str:
+    if found := direction_of(log):
+        return found
+    raise ValueError(
+        f"{callback} monitors {log!r}, and cannot know whether more of it is better. Give it "
+        "`mode='max'` or `mode='min'`."
+    )

@@ -1,0 +1,66 @@
+"""Settings as plain JSON, and how two sets of them differ."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_marl.models.network import Network
+
+
+def outline(value: Any) -> Any:
+    """A setting as JSON that is the same in every process: without layer names or addresses."""
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, numbers.Real):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): outline(part) for key, part in value.items() if key != "shared_object_id"}
+    if isinstance(value, list | tuple):
+        return [outline(part) for part in value]
+    return {"class": getattr(value, "__name__", type(value).__name__), **outline(_fields(value))}
+
+
+def differences(saved: Any, present: Any, name: str = "") -> Iterator[str]:
+    """A phrase for each difference. A setting that only one release knows is none."""
+    if isinstance(saved, dict) and isinstance(present, dict):
+        kinds = saved.get("class"), present.get("class")
+        if kinds[0] != kinds[1]:
+            yield from differences(*kinds, name)
+            return
+        for key in present:
+            if key in saved:
+                yield from differences(saved[key], present[key], f"{name}.{key}".lstrip("."))
+    elif repr(saved) != repr(present) and saved != present:  # by `repr`, NaN equals itself
+        yield f"`{name or 'class'}` is {_short(saved)} in the file and {_short(present)} here"
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if isinstance(value, Network):
+        if hasattr(value, "torso"):
+            return {"torso": list(_leaves(value.torso))}
+        return value.settings()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    try:
+        return {key: part for key, part in value.get_config().items() if key != "name"}
+    except (AttributeError, NotImplementedError, TypeError):
+        return {}
+
+
+def _leaves(layer: keras.Layer) -> Iterator[str]:
+    for part in getattr(layer, "layers", ()):
+        yield from _leaves(part)
+    if not isinstance(layer, keras.Model | keras.layers.InputLayer):
+        activation = getattr(getattr(layer, "activation", None), "__name__", None)
+        yield type(layer).__name__ + (f"({activation})" if activation else "")
+
+
+def _short(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 160 else f"{text[:157]}..."

@@ -1,0 +1,53 @@
+"""All round the loop of a fit: its callbacks, its backup, and signals."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+
+import keras
+
+from keras_marl.callbacks.progress import Progress
+from keras_marl.training import interrupts, stock_callbacks
+from keras_marl.training.loop import Fit
+
+
+def run(
+    model: keras.Model,
+    fit: Fit,
+    callbacks: Sequence[keras.callbacks.Callback],
+    progress: Progress,
+    resources: contextlib.ExitStack,
+) -> None:
+    engine, listed = fit.engine, list(callbacks)
+    engine.fit, engine.signal = fit, None
+    resources.callback(setattr, engine, "fit", None)
+    resources.enter_context(stock_callbacks.monitoring(listed, fit.validation is not None))
+    if not any(isinstance(callback, keras.callbacks.ProgbarLogger) for callback in listed):
+        listed.append(progress)
+        resources.callback(progress.close)
+    # Without a callback that saves, stopping gently would only hide the signal.
+    if any(getattr(callback, "saves_on_stop", False) for callback in listed):
+        resources.enter_context(interrupts.deferred(lambda n: setattr(engine, "signal", n)))
+    hooks = keras.callbacks.CallbackList(
+        listed,
+        add_history=True,
+        model=model,
+        verbose=progress.level,
+        epochs=fit.plan.epochs,
+        steps=None,
+    )
+    model.stop_training, model._initial_epoch = False, None
+    hooks.on_train_begin()
+    stock_callbacks.guard_against_nan(listed)
+    fit.begin(resumed=model._initial_epoch is not None)
+    model._initial_epoch = None
+    logs = fit.run(model, hooks)
+    if engine.signal:
+        # Keras's own would take the fit for finished, and delete its backup.
+        stock = keras.callbacks.BackupAndRestore
+        hooks.callbacks = [callback for callback in listed if not isinstance(callback, stock)]
+    hooks.on_train_end(logs)
+    if engine.signal:
+        progress.close()
+        done = f"{fit.position:,} of {fit.plan.total:,} {fit.plan.unit}"
+        print(f"Saved and stopped by {engine.signal.name} after {done}.", file=sys.stderr)

@@ -1,0 +1,35 @@
+"""Ctrl-C and SIGTERM as a request to stop at the end of the iteration."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_DEFAULTS: dict[signal.Signals, Any] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+}
+
+
+@contextlib.contextmanager
+def deferred(notify: Callable[[signal.Signals], None]) -> Iterator[None]:
+    """Hands the first signal to `notify`; a second acts as usual. Users' own handlers stay."""
+    main = threading.current_thread() is threading.main_thread()
+    taken = [n for n, default in _DEFAULTS.items() if main and signal.getsignal(n) == default]
+
+    def release() -> None:
+        for number in taken:
+            if signal.getsignal(number) is handle:
+                signal.signal(number, _DEFAULTS[number])
+
+    def handle(number: int, frame: Any) -> None:
+        release()
+        notify(signal.Signals(number))
+
+    for number in taken:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        release()

@@ -1,0 +1,31 @@
+import pytest
+
+from tests.tiny import Coins, built, state, variables
+
+
+@pytest.fixture(scope="session")
+def compiled():
+    trainer = built(rollout_length=3)
+    return trainer, state(trainer)
+
+
+@pytest.fixture
+def trainer(compiled):
+    """A MADDPG trainer as new, except that it compiles only once for all tests."""
+    trainer, initial = compiled
+    for variable, value in zip(variables(trainer), initial):
+        variable.assign(value)
+    trainer._engine.counters.restore({})
+    return trainer
+
+
+@pytest.fixture
+def fit(trainer):
+    """Fits it in epochs of one iteration, which is two episodes and one update."""
+
+    def fit(episodes, *callbacks, **settings):
+        settings = {"num_envs": 2, "episodes_per_epoch": 2, "verbose": 0} | settings
+        env = settings.pop("env", Coins())
+        return trainer.fit(env, episodes, callbacks=list(callbacks), **settings).history
+
+    return fit
