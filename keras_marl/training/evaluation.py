@@ -1,12 +1,14 @@
 """Playing a fixed number of episodes without learning."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from keras_marl import backend
 from keras_marl.communication import Channel
 from keras_marl.players import Lineup
 from keras_marl.rollout.arena import Arena
-from keras_marl.rollout.collector import Collector, Request
+from keras_marl.rollout.collector import Collector, Report, Request
 from keras_marl.rollout.ledger import mean
 from keras_marl.training.counters import Stream
 from keras_marl.training.engine import Engine
@@ -22,8 +24,12 @@ def play(
     seed: int,
     greedy: bool = True,
     channel: Channel | None = None,
+    on_rollout: Callable[[Report, list[bool]], None] = lambda report, counted: None,
 ) -> dict[str, np.ndarray]:
-    """The logs of each of exactly that many episodes."""
+    """The logs of each of exactly that many episodes.
+
+    `on_rollout` gets each report, and for each episode that ended in it whether it counts.
+    """
     # A compiled env always runs as many, so that another number of episodes needs no compile.
     num_envs = arena.count_envs(None, compiled=32, python=min(episodes, 8))
 
@@ -49,10 +55,13 @@ def play(
         report, _ = collector.run(request)
         finished = ledger.add(report)
         rollouts, waited = rollouts + 1, waited + len(report.done)
+        counted = []
         for index, env in enumerate(finished.envs):
+            counted.append(bool(owed[env]))
             if owed[env]:
                 owed[env], waited = owed[env] - 1, 0
                 kept.append({name: values[index] for name, values in finished.logs.items()})
+        on_rollout(report, counted)
         if waited > _LONGEST_EPISODE and arena.limit is None:
             raise ValueError(
                 f"An episode has not ended after {_LONGEST_EPISODE:,} steps. Give "

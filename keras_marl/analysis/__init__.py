@@ -1,0 +1,1 @@
+"""Statistics and figures. They take arrays, and know nothing of run folders."""

@@ -1,0 +1,113 @@
+"""Tables of what happened in episodes."""
+
+import math
+import os
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_marl import checks
+from keras_marl.rollout.recording import Recording
+from keras_marl.saving import atomic, tables
+
+
+class Tracker(keras.callbacks.Callback):
+    """Writes a row for every training episode, and every so often a greedy episode step by step.
+
+    `episodes.csv` has each agent's return, the env's metrics (among them the parts of its reward),
+    and the latest losses and Q values. `steps.csv` has for each step and agent its position, goal,
+    action and reward, whether it sent a message, and the metrics. Each of those episodes starts
+    from the same seed. A later fit of the trainer adds to both; a new trainer starts them anew.
+
+    Args:
+        directory: Where to write.
+        every: Training episodes between those in `steps.csv`. The fit's end gets one too.
+        max_steps: Steps after which such an episode is cut off.
+
+    Example:
+
+    >>> trainer.fit("arrival", episodes=200, callbacks=[Tracker("tracking", every=100)])
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], every: int = 1000, max_steps: int = 3000
+    ) -> None:
+        super().__init__()
+        self.directory = atomic.folder("directory", directory)
+        self.every = checks.count("every", every)
+        self.max_steps = checks.count("max_steps", max_steps)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        atomic.prepare_folder(self.directory, "*.csv")
+        self._rows: list[tables.Row] = []
+        self._tracked: int | None = None
+        learners = self.model._engine.roster.learners
+        names = [f"{name}/{team}" for team, x in learners.items() for name in x.statistics]
+        self._losses = dict.fromkeys(["loss", *names], math.nan)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        # Not when training begins, since a backup may be restored after that.
+        if self._tracked is None:
+            self._tracked = done = self.model._engine.counters.episodes
+            for name in ("episodes.csv", "steps.csv"):
+                tables.keep_rows(self.directory / name, lambda row: row["episode"] <= done)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._losses = {name: logs.get(name, value) for name, value in self._losses.items()}
+
+    def on_episode_end(self, episode: int, logs: dict[str, float]) -> None:
+        self._rows.append({"episode": episode + 1, **logs, **self._losses})
+        if (episode + 1) % self.every == 0:
+            self._track(episode + 1)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._flush()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._flush()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._tracked not in (None, episodes := self.model._engine.counters.episodes):
+            self._track(episodes)
+
+    def _flush(self) -> None:
+        rows, self._rows = self._rows, []
+        tables.append_rows(self.directory / "episodes.csv", rows)
+
+    def _track(self, episodes: int) -> None:
+        engine, self._tracked = self.model._engine, episodes
+        recording = engine.record(
+            engine.fit.arena.source, engine.fit.limit, engine.seed, self.max_steps
+        )
+        tables.append_rows(self.directory / "steps.csv", step_rows(recording, episodes))
+
+
+def step_rows(recording: Recording, episode: int) -> list[tables.Row]:
+    """A row for each step of each agent that acted or was rewarded in it."""
+    spec, positions, sent = recording.spec, recording.positions, recording.sent
+    rows: list[tables.Row] = []
+    for step, (view, rewards) in enumerate(zip(recording.views, recording.rewards)):
+        for agent in np.flatnonzero(view.alive | (rewards != 0)):
+            row = {"episode": episode, "step": step + 1, "agent": spec.agents[agent]}
+            if positions is not None:
+                row |= dict(zip(("x", "y"), positions[step, agent]))
+            if recording.states and (goal := goal_of(recording.states[step])) is not None:
+                row |= dict(zip(("goal_x", "goal_y"), goal))
+            numbers = recording.actions[step][
+                agent, : spec.actions[agent].width * view.alive[agent]
+            ]
+            row |= {f"action_{index}": number for index, number in enumerate(numbers)}
+            row["reward"] = rewards[agent]
+            if sent is not None:
+                row["sent"] = sent[step, agent]
+            rows.append(row | {f"env/{name}": x for name, x in recording.metrics[step].items()})
+    return rows
+
+
+def goal_of(state: dict[str, np.ndarray]) -> np.ndarray | None:
+    """The one landmark that matters, in the envs that have such a thing."""
+    landmarks = state.get("landmarks")
+    if landmarks is None or np.shape(landmarks)[1:] != (2,) or np.ndim(state.get("goal", 0)):
+        return None
+    return landmarks[state.get("goal", 0)] if "goal" in state or len(landmarks) == 1 else None

@@ -1,0 +1,123 @@
+"""`keras-marl evaluate` and `keras-marl export`."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from keras_marl.cli import console, options
+
+_MOST_AGENT_ROWS = 12
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@options.playing(episodes=100)
+@click.option("--max-episode-length", type=int, help="Steps after which an episode is truncated.")
+@options.assignments("--channel", help="Replace the messages' channel, as in loss=0.5.")
+@click.option("--team", help="Cross-play this team, agent or pattern against the rest.")
+@click.option("--out", metavar="DIR", help="By default evaluation in the run's folder.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def evaluate(runs: Any, team: str | None, channel: Any, as_json: bool, **given: Any) -> None:
+    """Score a run beside random play; with several, cross-play them.
+
+    Each run's first team meets each run's other agents. Runs that have only one team are scored
+    one by one, unless --team splits it.
+    """
+    from keras_marl.experiments.runs import find_runs
+
+    found = find_runs(runs)
+    console.load_tensorflow()
+    from keras_marl import experiments
+    from keras_marl.experiments.judging import are_rivals
+
+    crossed = bool(team) or are_rivals(found)
+    if crossed and channel:
+        raise click.UsageError("--channel is for one run at a time, not for cross-play.")
+    out = given.pop("out")
+    # What an env prints must not get into the JSON.
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        if crossed:
+            summaries = [experiments.cross_play(found, team=team, out=out, **given)]
+        else:
+            apart = [
+                Path(out, str(n)) if out and len(found) > 1 else out
+                for n in range(1, len(found) + 1)
+            ]
+            summaries = [
+                experiments.evaluate(r, channel=channel, out=o, **given)
+                for r, o in zip(found, apart)
+            ]
+    if as_json:
+        click.echo(json.dumps(summaries if len(summaries) > 1 else summaries[0], indent=2))
+        return
+    for number, summary in enumerate(summaries):
+        click.echo("\n" * bool(number), nl=False)
+        _show_cross_play(summary) if crossed else show_evaluation(summary)
+        click.echo(f"\nEach episode is in {summary['out']}")
+
+
+@click.command()
+@click.argument("run")
+@click.option(
+    "--format",
+    type=options.Word("saved_model", "tf_saved_model", "onnx", "litert"),
+    default="saved_model",
+    show_default=True,
+)
+@click.option("--out", metavar="DIR", help="By default export/FORMAT in the run's folder.")
+@options.model
+def export(run: str, format: str, out: str | None, model: str | None) -> None:
+    """Write a run's policies as models that need no keras-marl."""
+    from keras_marl.experiments import Run
+
+    found = Run(run)
+    console.load_tensorflow()
+    folder = out or found.path / "export" / format
+    found.trainer(model).export(folder, format)
+    click.echo(f"Wrote {folder}")
+
+
+def show_evaluation(summary: dict[str, Any], brief: bool = False) -> None:
+    """Prints the logs of the model and of random play; if `brief`, only those of whole teams."""
+    trained, teams = summary["trained"], [f"return/{team}" for team in summary["teams"]]
+    agents = [name for name in trained if name.startswith("return/") and name not in teams]
+    names = ["return", *(teams if len(teams) > 1 else ())]
+    if not brief:
+        names += agents if 1 < len(agents) + len(teams) - 1 <= _MOST_AGENT_ROWS else ()
+        names += ["reward", "episode_length"]
+    names += [n for n in trained if n not in (*names, *agents, *teams, "reward", "episode_length")]
+    click.echo(f"{Path(summary['run'], summary['model'])}: {_conditions(summary)}")
+    rows = [
+        [{"reward": "reward per step"}.get(name, name)]
+        + [console.estimate_text(summary[who].get(name)) for who in ("trained", "random")]
+        for name in names
+    ]
+    console.show_table([["", "trained", "random"], *rows])
+
+
+def _show_cross_play(summary: dict[str, Any]) -> None:
+    click.echo(f"{_conditions(summary)}\nThe team is {', '.join(summary['team'])}.")
+    logs = summary["matches"][0]["logs"]
+    metrics = [name for name in logs if name.split("/")[0] not in ("return", "reward")]
+    names = ["return/team", "return/others", *(n for n in metrics if n != "episode_length")]
+    rows = [
+        [
+            match["team"],
+            match["others"],
+            *(console.estimate_text(match["logs"].get(n)) for n in names),
+        ]
+        for match in summary["matches"]
+    ]
+    console.show_table([["team from", "others from", *names], *rows])
+
+
+def _conditions(summary: dict[str, Any]) -> str:
+    manner = "greedy" if summary["greedy"] else "exploring"
+    return (
+        f"{summary['episodes']:,} {manner} episodes of {summary['env']}, seed {summary['seed']}, "
+        "95% intervals"
+    )

@@ -1,0 +1,66 @@
+"""`keras-marl plot`, `play` and `analyze`."""
+
+from typing import Any
+
+import click
+
+from keras_marl.cli import console, options
+
+_FORMATS = options.Word("png", "svg")
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.option(
+    "--log", "logs", multiple=True, help="A log to draw; may be repeated. By default the returns."
+)
+@click.option(
+    "--x", type=options.Word("episodes", "steps"), help="By default what the run counted."
+)
+@click.option("--smoothing", type=int, help="Epochs in the trailing mean; 1 for none.")
+@click.option(
+    "--out", metavar="PATH", help="A file or folder; by default in the first run's folder."
+)
+@click.option("--format", type=_FORMATS, help="By default png, or as --out ends.")
+def plot(runs: Any, **given: Any) -> None:
+    """Draw learning curves, with bands over seeds.
+
+    Runs that differ only in their seed are one curve. RUN may be a folder of runs.
+    """
+    from keras_marl import experiments
+
+    click.echo(f"Wrote {experiments.plot(runs, **given)}")
+
+
+@click.command()
+@click.argument("run")
+@click.option("--gif", metavar="FILE", help="By default play.gif in the run's folder.")
+@options.playing(episodes=3)
+@click.option("--max-steps", default=300, show_default=True, help="Steps shown of an episode.")
+@click.option("--fps", default=10.0, show_default=True, help="Steps shown each second.")
+def play(run: str, **given: Any) -> None:
+    """Write episodes of a run as a GIF. It needs no display."""
+    from keras_marl import experiments
+
+    found = experiments.Run(run)
+    console.load_tensorflow()
+    click.echo(f"Wrote {experiments.play(found, **given)}")
+
+
+@click.command()
+@click.argument("run")
+@options.playing(episodes=20)
+@click.option(
+    "--agent", "agents", multiple=True, help="Whose heat maps; by default the first four."
+)
+@click.option("--max-steps", default=1000, show_default=True, help="Steps used of an episode.")
+@click.option("--out", metavar="DIR", help="By default analysis in the run's folder.")
+@click.option("--format", type=_FORMATS, default="png", show_default=True)
+def analyze(run: str, **given: Any) -> None:
+    """Draw trajectories, reward parts, messages and heat maps."""
+    from keras_marl import experiments
+
+    found = experiments.Run(run)
+    console.load_tensorflow()
+    for path in experiments.analyze(found, **given):
+        click.echo(f"Wrote {path}")

@@ -1,0 +1,144 @@
+"""The folder of one run."""
+
+import difflib
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_marl import checks
+from keras_marl.experiments.settings import Settings, merge, normalize, read_settings
+from keras_marl.saving import atomic, tables
+
+if TYPE_CHECKING:
+    from keras_marl.trainer import MultiAgentTrainer
+
+FORMAT = 1
+RECORD, SETTINGS, METRICS = "run.json", "settings.toml", "metrics.csv"
+MODELS = {"best": "best.keras", "last": "model.keras"}
+LOGS, WEIGHTS, BACKUP, TRACKING, VIDEOS = "logs", "weights", "backup", "tracking", "videos"
+EVALUATION, ANALYSIS = "evaluation", "analysis"
+# All that training writes.
+CONTENTS = (RECORD, SETTINGS, METRICS, *MODELS.values(), LOGS, WEIGHTS, BACKUP, TRACKING, VIDEOS)
+
+PathLike = str | os.PathLike[str]
+
+
+class Run:
+    """A folder that `train` wrote, finished or not. It may have been moved since.
+
+    Attributes:
+        path: The folder.
+        settings: Its full settings, from which `train` repeats it.
+        record: Its `state`, and for each fit its length and the versions of the libraries.
+
+    Example:
+
+    >>> run = Run("runs/spread-maddpg-1")
+    >>> run.metrics()["return"][-1]
+    >>> policy = run.trainer().policy()
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        if not self.is_run(path):
+            raise ValueError(_not_a_run(self.path))
+        try:
+            self.record: dict[str, Any] = json.loads((self.path / RECORD).read_bytes())
+            version = self.record["format"]
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(
+                f"'{self.path / RECORD}' is damaged or not ours. Restore it from a copy, or load "
+                f"the run's '{MODELS['last']}' with `keras_marl.load_policy`."
+            ) from None
+        if version != FORMAT:
+            raise ValueError(
+                f"The run '{path}' has format {version!r}, and this version reads format {FORMAT}. "
+                "Upgrade keras-marl."
+            )
+        self.settings: Settings = read_settings(self.path / SETTINGS)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @staticmethod
+    def is_run(path: PathLike) -> bool:
+        return Path(path, RECORD).is_file()
+
+    @property
+    def unit(self) -> str:
+        """`"episodes"` or `"steps"`: what its length counts."""
+        return "steps" if "steps" in self.settings else "episodes"
+
+    def metrics(self) -> dict[str, np.ndarray]:
+        """Each log, with a value for each epoch so far."""
+        return tables.read_columns(self.path / METRICS)
+
+    def progress(self) -> int:
+        """The episodes or steps of its length that are logged."""
+        counted = self.metrics().get(self.unit)
+        return 0 if counted is None else int(counted[-1]) - self.record["fits"][0]["start"]
+
+    def model_path(self, model: str | None = None) -> Path:
+        """The file of the `"best"` or `"last"` model; by default the best, if there is one."""
+        names = list(MODELS) if model is None else [checks.choice("model", model, MODELS)]
+        for name in names:
+            if (path := self.path / MODELS[name]).is_file():
+                return path
+        if model == "best" and not self.settings.get("validation_episodes"):
+            raise ValueError(f"The run '{self.path}' had no validation, so only a last model.")
+        raise ValueError(
+            f"The run '{self.path}' has saved no model yet. Wait for it, or if it was interrupted, "
+            "go on with `keras-marl train --resume`."
+        )
+
+    def trainer(self, model: str | None = None) -> "MultiAgentTrainer":
+        """Its trainer with the `"best"` or `"last"` weights; by default as in `model_path`."""
+        # Imported here, so that reading a run's numbers does not wait for TensorFlow.
+        from keras_marl.experiments.building import build
+
+        path = self.model_path(model)
+        trainer, _, _ = build(self.settings)
+        trainer.load_weights(path)
+        return trainer
+
+    def env(self, **options: Any) -> Any:
+        """Its env, as `fit` and `evaluate` take it, with some options changed."""
+        from keras_marl.experiments.sources import make_env
+
+        return make_env(merge(self.settings, normalize({"env_options": options})))
+
+    def write_record(self, **changes: Any) -> None:
+        self.record |= changes
+        write_json(self.path / RECORD, self.record)
+
+
+def find_runs(paths: PathLike | Iterable[PathLike]) -> list[Run]:
+    """The runs at these paths. A folder that is no run stands for the runs directly in it."""
+    found: dict[Path, Run] = {}
+    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        inside = [] if Run.is_run(path) else sorted(x.parent for x in path.glob(f"*/{RECORD}"))
+        for own in inside or [path]:
+            found.setdefault(own.resolve(), Run(own))
+    if not found:
+        raise ValueError("Name at least one run folder.")
+    return list(found.values())
+
+
+def write_json(path: Path, data: Any) -> None:
+    atomic.write_bytes(path, f"{json.dumps(data, indent=2, ensure_ascii=False)}\n".encode())
+
+
+def _not_a_run(path: Path) -> str:
+    nearby = [x.parent for folder in (path.parent, path) for x in folder.glob(f"*/{RECORD}")]
+    nearby += [path.parent] if Run.is_run(path.parent) else []
+    nearest = difflib.get_close_matches(str(path), sorted(map(str, nearby)), n=1)
+    problem = f"has no {RECORD}" if path.exists() else "does not exist"
+    hint = f"Did you mean '{nearest[0]}'?" if nearest else "`keras-marl train` writes one."
+    return f"'{path}' is not a run folder: it {problem}. {hint}"

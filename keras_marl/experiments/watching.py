@@ -1,0 +1,148 @@
+"""What a run's agents do: as a video, and as figures."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_marl import checks
+from keras_marl.analysis import behavior, figures, landscape
+from keras_marl.callbacks import tracker, video
+from keras_marl.experiments.judging import Trial
+from keras_marl.experiments.runs import ANALYSIS, TRACKING, PathLike, Run
+from keras_marl.experiments.settings import spelled
+from keras_marl.experiments.sources import make_env
+from keras_marl.rollout.recording import Recording
+from keras_marl.saving import atomic, tables
+from keras_marl.training.engine import Engine
+
+_MOST_HEAT_MAPS = 4
+
+
+def play(
+    run: PathLike,
+    gif: PathLike | None = None,
+    *,
+    episodes: int = 3,
+    seed: int | None = None,
+    greedy: bool = True,
+    model: str | None = None,
+    env: str | None = None,
+    env_options: Mapping[str, Any] | None = None,
+    max_episode_length: int | None = None,
+    max_steps: int = 300,
+    fps: float = 10,
+) -> Path:
+    """Writes episodes of a run's model as a GIF, as `VideoRecorder` does, and returns the file.
+
+    The arguments that are not listed here are those of `evaluate`.
+
+    Args:
+        gif: The file; by default `play.gif` in the run's folder.
+        max_steps: Steps after which an episode is cut off.
+        fps: Steps shown each second.
+
+    Example:
+
+    >>> play("runs/spread-maddpg-1", "spread.gif")
+    """
+    run = Run(run)
+    path, fps = Path(gif or run.path / "play.gif"), checks.positive("fps", fps, 50)
+    if path.suffix.lower() != ".gif":
+        raise ValueError(f"The video is a GIF, so its name must end in '.gif'. Received: '{path}'.")
+    changes = {"env": env, "env_options": env_options, "max_episode_length": max_episode_length}
+    trial = Trial.of([run], episodes, seed, greedy, **changes)
+    return video.write_gif(_record(run.trainer(model)._engine, trial, max_steps, True), path, fps)
+
+
+def analyze(
+    run: PathLike,
+    *,
+    episodes: int = 20,
+    agents: Sequence[str] = (),
+    seed: int | None = None,
+    greedy: bool = True,
+    model: str | None = None,
+    env: str | None = None,
+    env_options: Mapping[str, Any] | None = None,
+    max_episode_length: int | None = None,
+    max_steps: int = 1000,
+    out: PathLike | None = None,
+    format: str = "png",
+) -> list[Path]:
+    """Writes figures and tables of what a run's agents do, and returns the files.
+
+    They are `steps.csv` and `reward_parts`; `trajectories` if the env gives positions; `messages`
+    if agents send; `heat_map_<agent>` with its CSV if a compiled env has `state["positions"]`;
+    and `training` if the run was tracked. The arguments that are not listed here are those of
+    `evaluate`.
+
+    Args:
+        agents: Those to make heat maps for; by default the first four that learn.
+        max_steps: Steps after which an episode is cut off.
+        out: The folder to write into; by default `analysis` in the run's.
+        format: `"png"` or `"svg"`.
+
+    Example:
+
+    >>> analyze("runs/arrival-maddpg-1", agents=["agent_0"])
+    """
+    run = Run(run)
+    format = checks.choice("format", format.lower(), figures.FORMATS)
+    changes = {"env": env, "env_options": env_options, "max_episode_length": max_episode_length}
+    trial = Trial.of([run], episodes, seed, greedy, **changes)
+    folder, trainer = Path(out or run.path / ANALYSIS), run.trainer(model)
+    engine, learning, name = trainer._engine, list(trainer.actors), trial.settings["env"]
+    chosen = [checks.choice("agent", spelled(agent, learning), learning) for agent in agents]
+    atomic.prepare_folder(folder)
+    recordings = _record(engine, trial, max_steps)
+    first, written = recordings[0], []
+    sweepable = landscape.can_sweep(first) and first.spec == engine.roster.env_spec
+    if chosen and not sweepable:
+        raise ValueError(
+            f"There are no heat maps of {name}: they need a compiled env with the spaces of "
+            "training, whose `state['positions']` may be set anywhere. Name no agents."
+        )
+
+    def file(stem: str, suffix: str = format) -> Path:
+        written.append(folder / f"{tables.file_name(stem)}.{suffix}")
+        return written[-1]
+
+    rows = [row for n, own in enumerate(recordings, 1) for row in tracker.step_rows(own, n)]
+    tables.write_table(file("steps", "csv"), rows)
+    teams = {team.name: team.members for team in engine.roster.teams_in(first.spec)}
+    behavior.reward_parts(file("reward_parts"), recordings, teams, f"{name}: rewards and metrics")
+    if first.positions is not None:
+        behavior.trajectories(file("trajectories"), recordings, f"{name}: trajectories")
+    if first.sent is not None:
+        behavior.sending(file("messages"), recordings, f"{name}: when agents send")
+    for agent in (chosen or learning[:_MOST_HEAT_MAPS]) if sweepable else ():
+        index = first.spec.agents.index(agent)
+        swept = _sweep(engine, trial, first, index)
+        title = f"{name}: {agent} at each position, while the rest stand still"
+        behavior.heat_maps(file(f"heat_map_{agent}"), swept, first.states[0], index, title)
+        columns = {"x": swept.points[..., 0], "y": swept.points[..., 1], "value": swept.values}
+        columns |= {title: own.values for title, own in swept.actions.items()}
+        cells = np.stack(list(columns.values()), axis=-1).reshape(-1, len(columns))
+        tables.write_table(file(f"heat_map_{agent}", "csv"), (dict(zip(columns, x)) for x in cells))
+    if tracked := tables.read_columns(run.path / TRACKING / "episodes.csv"):
+        behavior.training(file("training"), tracked, f"{name}: training")
+    return written
+
+
+def _record(engine: Engine, trial: Trial, max_steps: int, render: bool = False) -> list[Recording]:
+    env, max_steps = make_env(trial.settings), checks.count("max_steps", max_steps)
+    env = video.for_rendering(env) if render else env
+    return [
+        engine.record(env, trial.limit, trial.seed, max_steps, render, trial.greedy, episode)
+        for episode in range(trial.episodes)
+    ]
+
+
+def _sweep(engine: Engine, trial: Trial, recording: Recording, agent: int) -> landscape.Landscape:
+    with engine.open(recording.env, trial.limit) as arena:
+        assert arena.simulator
+        lineup = engine.roster.lineup_in(arena.spec, greedy=True, channel=None)
+        learner = next(x for x in engine.roster.learners.values() if agent in x.members)
+        return landscape.sweep(arena.simulator, lineup, learner, recording.states[0], agent)
