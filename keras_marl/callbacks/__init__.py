@@ -1,5 +1,6 @@
 """Callbacks for `fit`. Keras's own work too."""
 
+from keras_marl.callbacks.backup import BackupAndRestore
 from keras_marl.callbacks.base import Callback
 from keras_marl.callbacks.curriculum import Curriculum
 from keras_marl.callbacks.priorities import PrioritizedReplay
@@ -9,6 +10,7 @@ from keras_marl.callbacks.video import VideoRecorder
 from keras_marl.callbacks.weight_saver import WeightSaver
 
 __all__ = [
+    "BackupAndRestore",
     "Callback",
     "Curriculum",
     "PrioritizedReplay",

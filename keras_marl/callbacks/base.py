@@ -6,7 +6,8 @@ import keras
 class Callback(keras.callbacks.Callback):
     """A Keras callback that is also told of each finished episode.
 
-    A batch is one iteration: a rollout and the updates due after it.
+    A batch is one iteration: a rollout and the updates due after it. A callback that defines
+    `get_state()`, a dict of JSON values and arrays, and `set_state(state)` is part of backups.
 
     Example:
 

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from keras_marl import checks
+from keras_marl.saving import settings
 
 
 class Curriculum(keras.callbacks.Callback):
@@ -33,6 +34,17 @@ class Curriculum(keras.callbacks.Callback):
         self.threshold = checks.number("threshold", threshold, -float("inf"))
         self.stage = 0
 
+    def training_settings(self) -> dict[str, Any]:
+        envs = [settings.of_env(env) for env in self.envs]
+        return {"envs": envs, "monitor": self.monitor, "threshold": self.threshold}
+
+    def get_state(self) -> dict[str, Any]:
+        return {"stage": self.stage}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        while self.stage < state["stage"]:
+            self._advance()
+
     def on_train_begin(self, logs: Any = None) -> None:
         engine = self.model._engine
         self._arenas = [engine.fit.open(env) for env in self.envs]
@@ -46,5 +58,8 @@ class Curriculum(keras.callbacks.Callback):
         logs["stage"] = float(self.stage)
         fit = self.model._engine.fit
         if fit.epoch_is_current and logs[self.monitor] >= self.threshold and self._arenas:
-            fit.move_to(self._arenas.pop(0))
-            self.stage += 1
+            self._advance()
+
+    def _advance(self) -> None:
+        self.model._engine.fit.move_to(self._arenas.pop(0))
+        self.stage += 1

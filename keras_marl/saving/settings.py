@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_marl.envs.base import CompiledEnv
 from keras_marl.models.network import Network
 
 
@@ -24,6 +25,17 @@ def outline(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [outline(part) for part in value]
     return {"class": getattr(value, "__name__", type(value).__name__), **outline(_fields(value))}
+
+
+def of_env(source: Any) -> Any:
+    """An env's id, or a compiled env's class and options. Other envs show only their spaces."""
+    if not isinstance(source, CompiledEnv):
+        return source if isinstance(source, str) else "a Python env"
+    if dataclasses.is_dataclass(source):
+        return outline(source)
+    plain = bool | int | float | str | tuple | list | None
+    options = {k: v for k, v in vars(source).items() if isinstance(v, plain) and k[0] != "_"}
+    return {"class": type(source).__name__, **outline(options)}
 
 
 def differences(saved: Any, present: Any, name: str = "") -> Iterator[str]:

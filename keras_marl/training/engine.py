@@ -2,6 +2,7 @@
 
 import random
 import signal
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ class Engine:
         self.evaluators = Cache(8)
         self.fit: Any = None  # the fit that is running
         self.signal: signal.Signals | None = None  # what has stopped the latest fit
+        # By backup folder, the steps at which the last fit that was backed up there finished.
+        self.finished_backups: dict[Path, int] = {}
         self._roster: Roster | None = None
         self._simulators = Cache(8)
         # Only the latest: another would hold on to a replay that this one has replaced.

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 import keras
 
+from keras_marl.callbacks.backup import BackupAndRestore
 from keras_marl.callbacks.progress import Progress
 from keras_marl.training import interrupts, stock_callbacks
+from keras_marl.training.backups import Backups
 from keras_marl.training.loop import Fit
 
 
@@ -22,6 +24,7 @@ def run(
     engine.fit, engine.signal = fit, None
     resources.callback(setattr, engine, "fit", None)
     resources.enter_context(stock_callbacks.monitoring(listed, fit.validation is not None))
+    backups = _open_backups(fit, listed)
     if not any(isinstance(callback, keras.callbacks.ProgbarLogger) for callback in listed):
         listed.append(progress)
         resources.callback(progress.close)
@@ -39,15 +42,27 @@ def run(
     model.stop_training, model._initial_epoch = False, None
     hooks.on_train_begin()
     stock_callbacks.guard_against_nan(listed)
-    fit.begin(resumed=model._initial_epoch is not None)
+    if backups:
+        backups.begin(model, hooks.callbacks)
+    else:
+        fit.begin(resumed=model._initial_epoch is not None)
     model._initial_epoch = None
     logs = fit.run(model, hooks)
     if engine.signal:
         # Keras's own would take the fit for finished, and delete its backup.
         stock = keras.callbacks.BackupAndRestore
         hooks.callbacks = [callback for callback in listed if not isinstance(callback, stock)]
-    hooks.on_train_end(logs)
+    hooks.on_train_end(logs or {name: values[-1] for name, values in model.history.history.items()})
     if engine.signal:
         progress.close()
         done = f"{fit.position:,} of {fit.plan.total:,} {fit.plan.unit}"
         print(f"Saved and stopped by {engine.signal.name} after {done}.", file=sys.stderr)
+
+
+def _open_backups(fit: Fit, callbacks: Sequence[keras.callbacks.Callback]) -> Backups | None:
+    kinds = BackupAndRestore | keras.callbacks.BackupAndRestore
+    found = [callback for callback in callbacks if isinstance(callback, kinds)]
+    if len(found) > 1:
+        raise ValueError("Give `fit` one BackupAndRestore: a fit can go on from only one backup.")
+    ours = found and isinstance(found[0], BackupAndRestore)
+    return Backups(fit, found[0], callbacks) if ours else None
