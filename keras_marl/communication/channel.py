@@ -23,7 +23,8 @@ class Channel:
             receiver got.
         delay: Steps that a message takes beyond the usual one.
         bits: Bits for each number of a message. Gradients pass through the rounding.
-        budget: Messages that each agent may send in an episode; after them it is silent.
+        budget: Messages that each agent may send in an episode; after them it is silent. An
+            agent that ends and comes back has a new budget.
         radius: Agents further apart than this do not hear each other. It needs an env that
             gives positions.
 

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from keras import ops
 
 from keras_marl import checks
+from keras_marl.models.cloning import clone
 from keras_marl.models.network import (
     Encoder,
     Network,
@@ -128,7 +129,7 @@ class Custom(Network):
 
     def instantiate(self, signature: Signature, name: str) -> Self:
         try:
-            torso = _clone(self.torso)
+            torso = clone(self.torso)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise ValueError(
                 f"The torso {self.torso.name!r} cannot be copied for each agent. Give "
@@ -201,12 +202,3 @@ class Critic(Custom):
     """A critic made of any Keras model, as in `Actor`; its input is all that the critic sees."""
 
     role = "critic"
-
-
-def _clone(layer: keras.Layer) -> keras.Layer:
-    if isinstance(layer, keras.Sequential) and not layer.built:
-        # `clone_model` needs to know the inputs.
-        return keras.Sequential([_clone(part) for part in layer.layers], name=layer.name)
-    if isinstance(layer, keras.Sequential | keras.Function):
-        return keras.models.clone_model(layer, clone_function=_clone)
-    return type(layer).from_config(layer.get_config())

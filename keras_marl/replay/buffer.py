@@ -195,7 +195,7 @@ def _check_memory(steps: int, bytes_per_step: int) -> None:
             memory = min(memory, int(Path(path).read_text()))
     if steps * bytes_per_step > memory:
         raise ValueError(
-            f"A replay of {steps:,} steps needs {steps * bytes_per_step / 2**30:,.1f} GiB, but this "
-            f"machine has {memory / 2**30:.1f} GiB. Set `replay_capacity` well below "
+            f"A replay of {steps:,} steps needs {steps * bytes_per_step / 2**30:,.1f} GiB, but "
+            f"this machine has {memory / 2**30:.1f} GiB. Set `replay_capacity` well below "
             f"{memory // bytes_per_step:,}."
         )

@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, Self
 
+import numpy as np
+import optree
+
 from keras_marl.envs import adapters
 from keras_marl.envs.adapters.driver import layers
 from keras_marl.envs.base import CompiledEnv
@@ -36,8 +39,8 @@ class Arena:
         self.simulator: Simulator | None = None
         self._envs: Any = None
         if isinstance(self.source, CompiledEnv):
-            key = (self.source, max_episode_length)
-            self.simulator = opened = simulators.get(key, lambda: Simulator(*key))
+            key = (self.source, max_episode_length, _options(self.source))
+            self.simulator = opened = simulators.get(key, lambda: Simulator(*key[:2]))
         else:
             self._envs = opened = adapters.open_envs(self.source, 1, max_episode_length)
         self.spec, self.metrics = opened.spec, opened.metrics
@@ -89,3 +92,10 @@ class Arena:
         if self.simulator and not lineup.functions:
             return CompiledCollector(self.simulator, lineup, num_envs, length, reads, learn)
         return SteppedCollector(lineup, num_envs, length, reads, learn)
+
+
+def _options(env: CompiledEnv) -> list[bytes]:
+    """The numbers and words that an env holds. Compiling fixes them, so a change needs another."""
+    plain = int | float | str | np.generic | np.ndarray
+    values = optree.tree_leaves(vars(env))
+    return [np.asarray(value).tobytes() for value in values if isinstance(value, plain)]

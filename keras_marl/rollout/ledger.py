@@ -36,9 +36,9 @@ class Ledger:
         num_envs: int,
     ) -> None:
         self._names = ["return", *(f"return/{name}" for name in groups)]
-        self._averages = np.zeros((agents, len(self._names)))
+        self._members = np.zeros((agents, len(self._names)))
         for column, members in enumerate([range(agents), *groups.values()]):
-            self._averages[list(members), column] = 1 / len(members)
+            self._members[list(members), column] = 1
         self._reductions = dict(reductions)
         self._sums = np.zeros((num_envs, agents + 1))
         self._metrics = {name: self._unreported() for name in reductions}
@@ -60,7 +60,8 @@ class Ledger:
 
         sums = totals(self._sums, np.dstack([report.rewards, report.stepped]))
         self._sums = sums[count:]
-        logs = dict(zip(self._names, (sums[:count, :-1] @ self._averages).T))
+        returns = sums[:count, :-1] @ self._members / self._members.sum(axis=0)
+        logs = dict(zip(self._names, returns.T))
         logs["episode_length"] = sums[:count, -1]
 
         for name in self._metrics | report.metrics:
