@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from keras_marl import MultiAgentTrainer
+from keras_marl.algorithms import DDPG, DQN, MATD3, QMIX
+from keras_marl.models import GRUActor, GRUCritic, MessageHead, MLPActor
+from tests.envs.adapters.helpers import Counter
+from tests.helpers import (
+    LINEAR_PAIR,
+    LINEAR_VALUES,
+    REPLAYED,
+    experience,
+    first_learner,
+    flat_weights,
+    make_roster,
+    make_spec,
+    randomize,
+    replay_of,
+    set_head,
+    teach,
+)
+
+FROZEN = REPLAYED | {"learning_rate": 0}
+DRAWN = FROZEN | {"recent_fraction": 0}
+
+
+def spy_on_batches(roster):
+    learner, seen = first_learner(roster), []
+    update = learner.update
+    learner.update = lambda batches, *rest: seen.extend(batches) or update(batches, *rest)
+    return seen
+
+
+def test_targets_start_as_copies():
+    for algorithm in (MATD3(**LINEAR_PAIR, messages=MessageHead(1, ())), QMIX(**LINEAR_VALUES)):
+        parts = first_learner(make_roster(algorithm, make_spec(2))).parts
+        owners = parts.networks | {name: [layer] for name, layer in parts.layers.items()}
+        for role in (role for role in owners if not role.startswith("target_")):
+            assert (flat_weights(*owners[role]) == flat_weights(*owners[f"target_{role}"])).all()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "role", "loss"),
+    [
+        (DQN(**LINEAR_VALUES | DRAWN | {"batch_size": 5}), "actor", "q_loss"),
+        (DDPG(**LINEAR_PAIR | DRAWN | {"batch_size": 5}), "critic", "critic_loss"),
+    ],
+)
+@pytest.mark.parametrize(("beta", "expected"), [(0.0, (4 + 4 * 16) / 5), (1.0, (4 + 16) / 5)])
+def test_importance_weights_enter_the_loss_and_errors_become_priorities(
+    algorithm, role, loss, beta, expected
+):
+    roster = make_roster(algorithm, make_spec())
+    set_head(roster, role)
+    steps = experience(roster, 2, rewards=[[2], [-4]], terminated=True)
+    replay = replay_of(steps)
+    replay.prioritize({"agent": 1})
+    priorities, _ = replay.priorities["agent"]
+    priorities.fill(np.array([1, 4]))  # so the batch is the first step once, the second four times
+    assert teach(roster, steps, None, replay, 0.5, beta)[loss] == pytest.approx(expected)
+    assert_allclose(priorities.levels[0].value[:2], np.sqrt([2, 4]), rtol=1e-5)
+
+
+@pytest.mark.parametrize("synchronised", [True, False])
+def test_agents_do_not_overwrite_each_others_priorities(synchronised):
+    roster = make_roster(DQN(**LINEAR_VALUES | DRAWN, sync_sampling=synchronised), make_spec(2))
+    set_head(roster, "actor")
+    steps = experience(roster, rewards=[[10, 2]], terminated=True)
+    replay = replay_of(steps)
+    replay.prioritize({"agent": 1})
+    assert teach(roster, steps, replay=replay)["loss"] == (100 + 4) / 2
+    assert float(replay.priorities["agent"][0].levels[0].value[0]) == pytest.approx(6)
+
+
+def test_agents_draw_one_batch_or_each_its_own():
+    batches = {}
+    for synchronised in (True, False):
+        settings = LINEAR_VALUES | DRAWN | {"batch_size": 16, "sync_sampling": synchronised}
+        roster = make_roster(DQN(**settings), make_spec(2))
+        batches[synchronised] = spy_on_batches(roster)
+        teach(roster, experience(roster, 50))
+    assert [np.all(b.counted, (0, 1)).tolist() for b in batches[True]] == [[1, 1]]
+    assert [np.any(b.counted, (0, 1)).tolist() for b in batches[False]] == [[1, 0], [0, 1]]
+    assert np.any(batches[False][0].starts != batches[False][1].starts)
+
+
+def test_a_share_of_each_batch_is_the_newest_experience():
+    settings = LINEAR_VALUES | FROZEN | {"batch_size": 8, "recent_fraction": 0.5}
+    roster = make_roster(DQN(**settings), make_spec())
+    batches = spy_on_batches(roster)
+    teach(roster, experience(roster, 200, rewards=np.arange(200)[:, None]))
+    drawn = np.ravel(batches[0].trajectory.rewards)
+    assert drawn[:4].tolist() == [199, 198, 197, 196] and drawn[4:].min() < 150
+
+
+@pytest.mark.parametrize("recurrent", ["actor", "critic"])
+def test_burn_in_shapes_memory_but_is_not_trained_on(recurrent):
+    settings = FROZEN | {"burn_in": 2, "tau": 1e-9}
+    if recurrent == "actor":
+        algorithm = DQN(actor=GRUActor(4), **settings)
+    else:
+        algorithm = DDPG(actor=MLPActor(()), critic=GRUCritic(4), **settings)
+    roster = make_roster(algorithm, make_spec())
+    randomize(*roster.layers())
+
+    def learned(first=0.0, **given):
+        result = teach(roster, experience(roster, 3, [[first], [1], [1]], 1, **given))
+        return np.array([result["q_value"], result["target_q_value"]])
+
+    plain = learned()
+    assert_allclose(learned(rewards=[[50], [50], [0]]), plain, atol=1e-6)
+    assert (abs(learned(5.0) - plain) > 1e-4).all()
+    new_episode = [[0], [1], [0]]
+    assert_allclose(learned(5.0, fresh=new_episode), learned(fresh=new_episode), atol=1e-6)
+
+
+@pytest.mark.parametrize(("num_envs", "rollout_length"), [(1, 6), (3, 2), (2, 12)])
+def test_updates_follow_the_steps_whatever_the_number_of_envs(eager, num_envs, rollout_length):
+    pace = {"warmup_steps": 9, "update_every": 5, "rollout_length": rollout_length}
+    trainer = MultiAgentTrainer(DQN(**LINEAR_VALUES, **pace, batch_size=2, replay_capacity=30))
+    history = trainer.fit(Counter, steps=24, steps_per_epoch=24, num_envs=num_envs, verbose=0)
+    assert history.history["updates"] == [(24 - 9) // 5]
