@@ -45,7 +45,7 @@ def resolve(source: Any) -> Any:
     made = [source()]
     if isinstance(made[0], CompiledEnv):
         return made[0]
-    return lambda: made.pop() if made else source()
+    return lambda **options: made.pop() if made and not options else source(**options)
 
 
 def open_envs(source: Any, num_envs: int, max_episode_length: int | None = None) -> "PythonEnvs":
