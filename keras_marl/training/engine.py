@@ -63,7 +63,10 @@ class Engine:
     def open(self, env: Any, max_episode_length: int | None = None) -> Arena:
         if max_episode_length is not None:
             max_episode_length = checks.count("max_episode_length", max_episode_length)
-        return Arena(env, max_episode_length, self._simulators)
+        arena = Arena(env, max_episode_length, self._simulators)
+        if self.fit is not None and arena.shares_env_with(self.fit.arena):
+            self.fit.interrupted = True  # opening has reset it
+        return arena
 
     def bind(self, spec: EnvSpec) -> None:
         """Creates the weights, or moves the teams with their weights to another env."""
@@ -124,8 +127,6 @@ class Engine:
                 (Recorder, arena.spec, arena.simulator, greedy),
                 lambda: Recorder(self.roster.lineup_in(arena.spec, greedy, None), arena.simulator),
             )
-            if self.fit is not None and arena.shares_env_with(self.fit.arena):
-                self.fit.interrupted = True
             epsilons = self.acting_epsilons(recorder.lineup, greedy)
             seed = Stream.EVALUATION.seed(seed, episode)
             return recorder.record(arena, seed, epsilons, most_steps, render)
