@@ -286,7 +286,7 @@ class MultiAgentTrainer(keras.Model):
 
     def save_assets(self, folder: str) -> None:
         if self.built:
-            self.save_weights(Path(folder, sources.ASSET))
+            checkpoints.write_asset(self._engine, Path(folder, sources.ASSET))
 
     def load_assets(self, folder: str) -> None:
         if self.built and self._engine.roster.learners:

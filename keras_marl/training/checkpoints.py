@@ -1,6 +1,7 @@
 """Saving and loading a trainer's weights."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,11 @@ from keras_marl.types import EnvSpec
 def save_weights(engine: Engine, filepath: Any, overwrite: bool) -> None:
     path = networks.destination(filepath, ".h5", overwrite)
     archive.write(path, "weights", capture.everything(engine.roster, engine.counters))
+
+
+def write_asset(engine: Engine, path: Path) -> None:
+    """For the inside of a `.keras` file, which is written atomically as a whole."""
+    archive.write_directly(path, "weights", capture.everything(engine.roster, engine.counters))
 
 
 def load_weights(engine: Engine, filepath: Any, teams: Any, actors_only: bool) -> None:

@@ -1,0 +1,46 @@
+"""Files of every format version still open. Their settings come from the files themselves."""
+
+import json
+import shutil
+
+import keras
+import numpy as np
+import pytest
+
+from keras_marl.saving import archive
+from tests.saving.make_fixtures import FIXTURES, fit, outputs
+from tests.tiny import scrambled
+
+
+@pytest.fixture(params=range(1, archive.VERSION + 1))
+def folder(request):
+    return FIXTURES / f"weights_{request.param}"
+
+
+@pytest.fixture
+def expected(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", [None, "trainer.weights.h5", "actors", "backup.h5"])
+def test_a_trainers_files_open(folder, expected, name):
+    trainer = keras.saving.load_model(folder / "trainer.keras")
+    if name:
+        scrambled(trainer).load_weights(folder / name)
+    for agent, values in expected["outputs"].items():
+        np.testing.assert_allclose(outputs(trainer.actors[agent]), values, atol=1e-6)
+
+
+def test_an_actors_files_open(folder, expected):
+    actor = keras.saving.load_model(folder / "actor.keras")
+    np.testing.assert_allclose(outputs(actor), expected["outputs"]["blue_0"], atol=1e-6)
+    actor.set_weights([weight + 1 for weight in actor.get_weights()])
+    actor.load_weights(folder / "actor.h5")
+    np.testing.assert_allclose(outputs(actor), expected["outputs"]["blue_0"], atol=1e-6)
+
+
+def test_a_backup_goes_on(folder, expected, tmp_path, eager):
+    shutil.copy(folder / "backup.h5", tmp_path)
+    history = fit(keras.saving.load_model(folder / "trainer.keras"), 6, tmp_path).history
+    assert history["episodes"] == [2, 4, 6] and history["return"][:2] == expected["return"]
+    assert history["steps"][2] > expected["steps"][1] and np.isfinite(history["loss"][2])
