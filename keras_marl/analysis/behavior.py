@@ -16,10 +16,11 @@ from keras_marl.analysis.figures import add_legend, color, figure
 from keras_marl.analysis.landscape import Landscape
 from keras_marl.callbacks.tracker import goal_of
 from keras_marl.envs import drawing
+from keras_marl.envs.builtin.flappy import Flight
+from keras_marl.envs.builtin.skirmish import Skirmish
 from keras_marl.rollout.recording import Recording
 
 _MOST_PATHS, _MOST_NAMES, _MOST_PANELS = 6, 8, 12
-_MARKER: Any = {"linestyle": "", "markeredgecolor": "black", "markersize": 8, "clip_on": False}
 
 
 def trajectories(path: Path, recordings: Sequence[Recording], title: str) -> None:
@@ -27,14 +28,14 @@ def trajectories(path: Path, recordings: Sequence[Recording], title: str) -> Non
     recordings = recordings[:_MOST_PATHS]
     columns = min(len(recordings), 3)
     rows, agents = math.ceil(len(recordings) / columns), recordings[0].spec.agents
-    with figure(path, max(3.5 * columns, 6), 3.4 * rows + 0.9) as drawn:
+    with figure(path, max(3.5 * columns, 6), 3.6 * rows + 1.3) as drawn:
         entries: dict[str, Any] = {}
         for number, recording in enumerate(recordings, 1):
             axes, positions = drawn.add_subplot(rows, columns, number), recording.positions
             assert positions is not None
             alive = recording.alive
             left, right, bottom, top = drawing.extent_of(recording.env, positions[alive])
-            if recording.states and "centers" in recording.states[0]:
+            if isinstance(recording.env, Flight):
                 # The bird stays at one x while the world goes by.
                 positions[..., 0] = np.arange(len(positions))[:, None]
                 axes.set(xlabel="step", ylabel="y", ylim=(bottom, top))
@@ -119,10 +120,10 @@ def sending(path: Path, recordings: Sequence[Recording], title: str) -> None:
 
 
 def heat_maps(
-    path: Path, landscape: Landscape, state: Mapping[str, np.ndarray], agent: int, title: str
+    path: Path, landscape: Landscape, recording: Recording, agent: int, title: str
 ) -> None:
     """The value and the greedy action over one agent's position."""
-    panels = 1 + len(landscape.actions)
+    panels, env, state = 1 + len(landscape.actions), recording.env, recording.states[0]
     place: Any = {"origin": "lower", "extent": landscape.extent, "interpolation": "nearest"}
     with figure(path, 4.8 * panels, 4.7) as drawn:
         grid = drawn.subplots(1, panels)
@@ -141,23 +142,13 @@ def heat_maps(
             axes.legend(patches, choices, loc="center left", bbox_to_anchor=(1, 0.5))
         for axes in grid:
             entries = _landmarks(axes, state)
-            others = np.delete(state["positions"], agent, axis=0)
-            if len(others):
-                entries["other agent"] = axes.plot(*others.T, marker="o", color="white", **_MARKER)[
-                    0
-                ]
-            if "enemy_positions" in state:
-                entries["enemy"] = axes.plot(
-                    *state["enemy_positions"].T, marker="v", color="red", **_MARKER
-                )[0]
-            if "centers" in state:
-                entries["top of a gap"] = axes.plot(
-                    state["centers"],
-                    state["tops"],
-                    marker="v",
-                    color="white",
-                    **_MARKER | {"clip_on": True},
-                )[0]
+            if len(others := np.delete(state["positions"], agent, axis=0)):
+                entries["other agent"] = _mark(axes, others, "o", "white")
+            if isinstance(env, Skirmish):
+                entries["enemy"] = _mark(axes, state["enemy_positions"], "v", "red")
+            if isinstance(env, Flight):
+                tops = state["tops"]
+                entries["gap"] = axes.vlines(state["centers"], tops, tops + env.gap_height, "red")
             axes.set(xlabel="x", ylabel="y", xlim=landscape.extent[:2], ylim=landscape.extent[2:])
             axes.grid(False)
         drawn.suptitle(title)
@@ -168,10 +159,14 @@ def heat_maps(
 def _landmarks(axes: Any, state: Mapping[str, np.ndarray]) -> dict[str, Any]:
     entries, landmarks = {}, state.get("landmarks", np.zeros(0))
     if landmarks.size and landmarks.shape[1:] == (2,):
-        entries["landmark"] = axes.plot(*landmarks.T, marker="X", color="white", **_MARKER)[0]
+        entries["landmark"] = _mark(axes, landmarks, "X", "white")
         if "goal" in state and (goal := goal_of(state)) is not None:
-            entries["goal"] = axes.plot(*goal, marker="X", color="red", **_MARKER)[0]
+            entries["goal"] = _mark(axes, goal, "X", "red")
     return entries
+
+
+def _mark(axes: Any, points: np.ndarray, marker: str, shade: str) -> Any:
+    return axes.plot(*points.T, marker, color=shade, markeredgecolor="black", markersize=8)[0]
 
 
 def _panels(

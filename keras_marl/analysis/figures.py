@@ -92,7 +92,7 @@ def learning_curves(
         repeated = any(len(group.curves) > 1 for groups in panels.values() for group in groups)
         smoothed = f", smoothed over {smoothing} epochs" if smoothing > 1 else ""
         grid[0, 0].set_title(("mean over seeds, 95% band" if repeated else "one seed") + smoothed)
-        grid[0, 1].set_title("interquartile mean, 95% interval" if repeated else "final score")
+        grid[0, 1].set_title("interquartile mean,\n95% interval" if repeated else "final score")
         drawn.suptitle(title)
         add_legend(drawn, entries, columns)
 

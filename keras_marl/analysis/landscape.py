@@ -55,6 +55,8 @@ def sweep(
     extent, side = drawing.extent_of(env, state["positions"]), _SIDE
     if isinstance(env, hidden_reward.HiddenReward):
         side = hidden_reward.SIDE
+    if isinstance(env, flappy.Flight):
+        extent = (flappy.BIRD_X, env.returns_to, flappy.FLOOR, 0.0)  # past the first gap
     centers = (np.arange(side) + 0.5) / side
     xs, ys = (low + (high - low) * centers for low, high in (extent[:2], extent[2:]))
     points = np.stack(np.meshgrid(xs, ys), axis=-1).astype("float32")
@@ -99,9 +101,10 @@ def _action_maps(env: Any, agent: int, numbers: np.ndarray, layout: Any) -> dict
         }
     maps = {}
     for part, size in enumerate(layout.parts[:3]):
-        title, own = f"greedy action[{part}]" if len(layout.parts) > 1 else "greedy action", names
-        if scene and part:
-            title, own = "greedy choice to send", ("silent", "send")
+        title, own = "greedy action", names
+        if len(layout.parts) > 1:
+            title = ("greedy move", "greedy choice to send")[part] if scene else f"{title}[{part}]"
+            own = ("silent", "send") if scene and part else own
         extra = [f"attack {i}" if scene else str(i) for i in range(size - len(own))]
         maps[title] = ActionMap(numbers[..., part], (*own, *extra))
     return maps

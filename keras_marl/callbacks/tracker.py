@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -40,7 +41,6 @@ class Tracker(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         atomic.prepare_folder(self.directory, "*.csv")
-        self._rows: list[tables.Row] = []
         self._tracked: int | None = None
         learners = self.model._engine.roster.learners
         names = [f"{name}/{team}" for team, x in learners.items() for name in x.statistics]
@@ -57,23 +57,14 @@ class Tracker(keras.callbacks.Callback):
         self._losses = {name: logs.get(name, value) for name, value in self._losses.items()}
 
     def on_episode_end(self, episode: int, logs: dict[str, float]) -> None:
-        self._rows.append({"episode": episode + 1, **logs, **self._losses})
+        row = {"episode": episode + 1, **logs, **self._losses}
+        tables.append_rows(self.directory / "episodes.csv", [row])
         if (episode + 1) % self.every == 0:
             self._track(episode + 1)
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._flush()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._flush()
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._tracked not in (None, episodes := self.model._engine.counters.episodes):
             self._track(episodes)
-
-    def _flush(self) -> None:
-        rows, self._rows = self._rows, []
-        tables.append_rows(self.directory / "episodes.csv", rows)
 
     def _track(self, episodes: int) -> None:
         engine, self._tracked = self.model._engine, episodes
@@ -105,9 +96,9 @@ def step_rows(recording: Recording, episode: int) -> list[tables.Row]:
     return rows
 
 
-def goal_of(state: dict[str, np.ndarray]) -> np.ndarray | None:
+def goal_of(state: Mapping[str, np.ndarray]) -> np.ndarray | None:
     """The one landmark that matters, in the envs that have such a thing."""
-    landmarks = state.get("landmarks")
-    if landmarks is None or np.shape(landmarks)[1:] != (2,) or np.ndim(state.get("goal", 0)):
+    landmarks, index = state.get("landmarks", np.zeros(0)), np.asarray(state.get("goal", 0))
+    if landmarks.shape[1:] != (2,) or index.ndim or index.dtype.kind != "i":
         return None
-    return landmarks[state.get("goal", 0)] if "goal" in state or len(landmarks) == 1 else None
+    return landmarks[index] if "goal" in state or len(landmarks) == 1 else None

@@ -36,7 +36,10 @@ class Commands(click.Group):
                 return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except _USERS_ERRORS as error:
+        except Exception as error:
+            # Such as an env's missing package; told by name, so that `--help` imports nothing.
+            if not isinstance(error, _USERS_ERRORS) and type(error).__module__ != "gymnasium.error":
+                raise
             raise click.ClickException(str(error)) from None
 
 

@@ -10,7 +10,9 @@ import click
 from keras_marl.cli import console, judging, options, original
 from keras_marl.experiments import defaults
 
-_ENDLESS_EPISODE = 10_000  # where the closing evaluation cuts off an env that may never end
+_ENDLESS_EPISODE = (
+    10_000  # where the closing evaluation cuts off an env in which no episode has ended
+)
 
 
 class _Train(click.Command):
@@ -119,7 +121,7 @@ def train(config: str | None, resume: str | None, quiet: bool, **given: Any) -> 
         click.echo(f"Go on with: keras-marl train --resume {shlex.quote(str(run.path))}", err=True)
         raise click.exceptions.Exit(128 + signal.Signals[run.record["reason"]])
     _report(run)
-    if flags:
+    if flags.keys() - {"lr", "gamma", "batch_size"}:  # these alone are no sign of the scripts
         original.write_curves(flags, run)
 
 
@@ -145,8 +147,12 @@ def _report(run: Any) -> None:
     reason = f": {run.record['reason']}" if run.record["reason"] else ""
     click.echo(f"{run.record['state'].title()} after {run.progress():,} {run.unit}{reason}.\n")
     built_in = run.settings["env"] in envs.names()
-    endless = run.unit == "steps" and not built_in and "max_episode_length" not in run.settings
-    limit = _ENDLESS_EPISODE if endless else None
+    endless = not run.metrics().get("episodes", [0])[-1]
+    limit = (
+        run.settings.get("max_episode_length", _ENDLESS_EPISODE)
+        if endless and not built_in
+        else None
+    )
     summary = experiments.evaluate(run, 100 if built_in else 20, max_episode_length=limit)
     judging.show_evaluation(summary, brief=True)
     folder = shlex.quote(str(run.path))

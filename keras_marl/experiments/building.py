@@ -7,6 +7,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import keras
+
 from keras_marl import checks, models
 from keras_marl.communication import Channel
 from keras_marl.envs import registry
@@ -20,6 +22,11 @@ from keras_marl.types import EnvSpec
 
 NETWORKS = {"mlp": "MLP", "lstm": "LSTM", "gru": "GRU", "attention": "Attention"}
 ALGORITHM_SETTINGS = sorted({f.name for a in ALGORITHMS.values() for f in dataclasses.fields(a)})
+_ACTIVATIONS = [
+    name
+    for name, function in vars(keras.activations).items()
+    if inspect.isfunction(function) and name not in ("get", "serialize", "deserialize")
+]
 
 
 def build(settings: Settings) -> tuple[MultiAgentTrainer, Any, Settings]:
@@ -136,6 +143,8 @@ def _make(kind: type, table: Any, name: str) -> Any:
     ]  # type: ignore[misc]
     for key in table.keys() - valid:
         raise ValueError(checks.unknown(f"setting of `{name}`", key, valid))
+    if isinstance(table.get("activation"), str):
+        checks.choice("activation", table["activation"], _ACTIVATIONS)
     return kind(**table)
 
 

@@ -47,16 +47,10 @@ class Trial:
             while any(run.settings["seed"] == seed for run in runs):
                 seed += 1
         settings, changed = runs[0].settings, normalize(changes)
-        own = dict(settings.get("env_options", {}))
         if changed.get("env", settings["env"]) != settings["env"]:
-            own = {}
-        if "max_episode_length" in changed:
-            own.pop("max_cycles", None)
-        kept = {**settings, "env_options": own}
-        if "max_cycles" in changed.get("env_options", {}):
-            kept.pop("max_episode_length", None)
+            settings = settings | {"env_options": {}}
         return cls(
-            merge(kept, changed),
+            merge(settings, changed),
             checks.count("episodes", episodes),
             checks.count("seed", seed, 0),
             checks.flag("greedy", greedy),

@@ -128,8 +128,8 @@ def _baselines(runs: Sequence[Run]) -> dict[str, float]:
         except (OSError, ValueError):
             continue
         if [summary.get(name) or None for name in names] == envs[0]:
-            means = {
+            # Not for `val_` logs: their few fixed episodes may be easier or harder than most.
+            return {
                 name: x["mean"] for name, x in summary["random"].items() if x["mean"] is not None
             }
-            return means | {f"val_{name}": mean for name, mean in means.items()}
     return {}

@@ -77,7 +77,12 @@ def normalize(given: Mapping[str, Any]) -> Settings:
 def merge(base: Settings, changes: Settings) -> Settings:
     """`base` with `changes`, both normalized. A change to `algorithm` reaches every team."""
     if changes.keys() & {"episodes", "steps"}:
-        base = {name: value for name, value in base.items() if name not in ("episodes", "steps")}
+        base = _without(base, "episodes", "steps")
+    # These two limit the same thing, so the later one must not be cut short by the earlier.
+    if "max_episode_length" in changes and "env_options" in base:
+        base = base | {"env_options": _without(base["env_options"], "max_cycles")}
+    if "max_cycles" in changes.get("env_options", ()):
+        base = _without(base, "max_episode_length")
     if "teams" in base and "algorithm" in changes:
         teams = {
             pattern: team if team.get("name") == "random" else _merged(team, changes["algorithm"])
@@ -132,6 +137,10 @@ def spelled(name: str, valid: Iterable[str]) -> str:
     valid = list(valid)
     alike = [other for other in valid if other.lower() == name.lower()]
     return alike[0] if len(alike) == 1 and name not in valid else name
+
+
+def _without(table: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in table.items() if name not in names}
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

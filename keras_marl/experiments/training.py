@@ -219,7 +219,7 @@ def _begin(
         "steps" if "steps" in settings else "episodes",
         earlier.record["fits"] if earlier else [],
     )
-    if fits and _has_backup(folder):
+    if fits and any((folder / runs.BACKUP).glob("backup*.h5")):
         start = fits[-1]["start"]
     else:
         if earlier and (folder / runs.MODELS["last"]).is_file():
@@ -239,16 +239,13 @@ def _begin(
     return Run(folder)
 
 
-def _has_backup(folder: Path) -> bool:
-    return False
-
-
 def _callbacks(folder: Path, settings: Settings) -> list[keras.callbacks.Callback]:
     listed = [
         callbacks.TensorBoard(folder / runs.LOGS, settings.get("graph", False)),
         callbacks.WeightSaver(
             folder / runs.WEIGHTS, settings["save_every"], settings.get("snapshot_every")
         ),
+        callbacks.BackupAndRestore(folder / runs.BACKUP, settings.get("backup_every")),
     ]
     if "priorities" in settings:
         listed.append(callbacks.PrioritizedReplay(**settings["priorities"]))

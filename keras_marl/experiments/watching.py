@@ -121,7 +121,7 @@ def analyze(
         index = first.spec.agents.index(agent)
         swept = _sweep(engine, trial, first, index)
         title = f"{name}: {agent} at each position, while the rest stand still"
-        behavior.heat_maps(file(f"heat_map_{agent}"), swept, first.states[0], index, title)
+        behavior.heat_maps(file(f"heat_map_{agent}"), swept, first, index, title)
         columns = {"x": swept.points[..., 0], "y": swept.points[..., 1], "value": swept.values}
         columns |= {title: own.values for title, own in swept.actions.items()}
         cells = np.stack(list(columns.values()), axis=-1).reshape(-1, len(columns))

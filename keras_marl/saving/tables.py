@@ -1,5 +1,6 @@
 """CSV files, and file names, in which users' text stays text."""
 
+import contextlib
 import csv
 import io
 import math
@@ -42,10 +43,7 @@ def read_columns(path: Path) -> dict[str, np.ndarray]:
     try:
         return {n: np.array([float(row[n] or "nan") for row in rows]) for n in next(iter(rows), ())}
     except (TypeError, ValueError):
-        raise ValueError(
-            f"'{path}' is no longer a table of numbers between commas, as it was written. "
-            "Restore it from a copy."
-        ) from None
+        raise _rewritten(path) from None
 
 
 def append_rows(path: Path, rows: list[Row]) -> None:
@@ -58,7 +56,7 @@ def append_rows(path: Path, rows: list[Row]) -> None:
             header = next(csv.reader(file), [])
     rows = [{_cell(name): value for name, value in row.items()} for row in rows]
     if any(row.keys() - header for row in rows):
-        write_table(path, [*map(_numeric, read_table(path)), *rows], header)
+        write_table(path, [*map(_typed, read_table(path)), *rows], header)
         return
     with atomic.explaining(path), path.open("a", encoding="utf-8", newline="") as file:
         file.write(_as_text([row.get(name) for name in header] for row in rows))
@@ -66,7 +64,10 @@ def append_rows(path: Path, rows: list[Row]) -> None:
 
 def keep_rows(path: Path, wanted: Callable[[Row], bool]) -> list[Row]:
     """Drops the other rows of a table, and returns those that stay, with numbers as floats."""
-    rows = [row for row in map(_numeric, read_table(path)) if wanted(row)]
+    try:
+        rows = [row for row in map(_typed, read_table(path)) if wanted(row)]
+    except (KeyError, TypeError):
+        raise _rewritten(path) from None
     if rows:
         write_table(path, rows)
     else:
@@ -80,14 +81,23 @@ def file_name(text: str) -> str:
     return re.sub(unsafe, lambda match: f"%{ord(match[0]):02X}", text) or "_"
 
 
-def _numeric(row: Mapping[str, str]) -> Row:
+def _typed(row: Mapping[str, str]) -> Row:
+    """A row with numbers for the cells that were written from one; a name like `007` is not."""
+
     def read(text: str) -> Any:
-        try:
-            return float(text or "nan")
-        except ValueError:
-            return text
+        with contextlib.suppress(ValueError):
+            number = float(text or "nan")
+            return number if _cell(number) == text or not text.isdigit() else text
+        return text
 
     return {name: read(text) for name, text in row.items()}
+
+
+def _rewritten(path: Path) -> ValueError:
+    return ValueError(
+        f"'{path}' is no longer a table of numbers between commas, as it was written. "
+        "Restore it from a copy."
+    )
 
 
 def _as_text(lines: Iterable[Iterable[Any]]) -> str:

@@ -1,0 +1,42 @@
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from keras_marl.analysis import statistics
+
+
+def test_the_interval_of_a_mean_is_close_to_students():
+    values = np.random.default_rng(0).normal(3, 2, 200)
+    expected = stats.ttest_1samp(values, 0).confidence_interval()
+    found = statistics.mean_estimate(np.append(values, np.nan))
+    assert found == pytest.approx((values.mean(), *expected), abs=0.03)
+
+
+@pytest.mark.parametrize("wins", [0, 3, 20])
+def test_a_rate_has_wilsons_interval(wins):
+    expected = stats.binomtest(wins, 20).proportion_ci(method="wilson")
+    found = statistics.rate_estimate((np.arange(20) < wins).astype(float))
+    assert found == pytest.approx((wins / 20, *expected), abs=1e-6)
+
+
+def test_reward_per_step_weighs_episodes_by_their_length():
+    assert statistics.ratio_estimate(np.array([1.0, 90.0]), np.array([1, 9])).mean == 9.1
+
+
+@pytest.mark.parametrize("count", [1, 3, 4, 7, 10])
+def test_the_interquartile_mean_is_the_trimmed_mean(count):
+    values = np.random.default_rng(count).exponential(size=count)
+    found = statistics.interquartile_estimate(values)
+    assert found.mean == pytest.approx(stats.trim_mean(values, 0.25))
+    assert found.low < found.mean < found.high if count > 1 else math.isnan(found.low)
+
+
+def test_a_band_is_as_wide_as_the_seeds_differ():
+    mean, low, high = statistics.mean_band(np.array([[1.0, 0.0], [1.0, 4.0]]))
+    assert (mean.tolist(), low.tolist(), high.tolist()) == ([1, 2], [1, 0], [1, 4])
+
+
+def test_a_trailing_mean_never_looks_ahead():
+    assert statistics.trailing_mean(np.array([2.0, 4.0, 9.0]), 2).tolist() == [2, 3, 6.5]

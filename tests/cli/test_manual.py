@@ -1,0 +1,61 @@
+"""The manual's pages on the command and the API say what the package does."""
+
+import importlib
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import keras_marl
+from keras_marl.cli import main
+from keras_marl.experiments import judging, settings
+from keras_marl.training.engine import Engine
+
+ROOT = Path(__file__).parents[2]
+MODULES = ["algorithms", "callbacks", "communication", "envs", "experiments", "models"]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text("utf-8")
+
+
+def test_every_public_name_setting_and_flag_is_documented():
+    modules = [keras_marl, *(importlib.import_module(f"keras_marl.{name}") for name in MODULES)]
+    names = [name for module in modules for name in module.__all__]
+    assert [name for name in names if not re.search(rf"`{name}\b", page("api.md"))] == []
+    text = page("command.md")
+    assert [name for name in settings._CHECKS if f"`{name}`" not in text] == []
+    assert [
+        flag for flag in keras_marl.cli.original.NAMES if flag.replace("_", "-") not in text
+    ] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tutorial.md", "command.md", "your-own-network.md"])
+def test_the_commands_on_a_page_run(name, tmp_path, monkeypatch, eager):
+    """With episodes of two steps, two of them in a fit, and two in an evaluation."""
+    fit, open_env, trial = keras_marl.MultiAgentTrainer.fit, Engine.open, judging.Trial.of
+    monkeypatch.setattr(Engine, "open", lambda self, env, limit=None: open_env(self, env, 2))
+    monkeypatch.setattr(judging.Trial, "of", lambda runs, _, *a, **k: trial(runs, 2, *a, **k))
+    monkeypatch.setattr(
+        keras_marl.MultiAgentTrainer,
+        "fit",
+        lambda self, env, **given: fit(
+            self, env, **given | {"episodes": 2, "episodes_per_epoch": 2}
+        ),
+    )
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    ran = 0
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", page(name), re.DOTALL):
+        if named := re.match(r"# (\S+\.(py|toml))\n", block):
+            Path(named[1]).write_text(block, "utf-8")
+        for line in block.splitlines() if language == "sh" else ():
+            program, *arguments = shlex.split(line)
+            result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+            assert (program, result.exit_code) == ("keras-marl", 0), f"{line}\n{result.output}"
+            ran += 1
+    assert ran
