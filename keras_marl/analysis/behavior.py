@@ -41,7 +41,7 @@ def trajectories(path: Path, recordings: Sequence[Recording], title: str) -> Non
                 axes.set(xlabel="step", ylabel="y", ylim=(bottom, top))
             else:
                 axes.set(xlabel="x", ylabel="y", xlim=(left, right), ylim=(bottom, top), aspect=1)
-            for agent in np.flatnonzero(alive.any(axis=0)):
+            for agent in np.flatnonzero(alive.any(axis=0)).tolist():
                 own = positions[alive[:, agent], agent]
                 # A jump across the field is a step over the edge of a torus.
                 jumps = np.flatnonzero(

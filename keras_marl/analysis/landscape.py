@@ -38,9 +38,8 @@ class Landscape(NamedTuple):
 
 def can_sweep(recording: Recording) -> bool:
     """Whether agents can be put anywhere: the state must hold their places, and cars need roads."""
-    if not recording.states or isinstance(recording.env, traffic.Traffic):
-        return False
-    return np.shape(recording.states[0].get("positions")) == (len(recording.spec.agents), 2)
+    positions = recording.from_states("positions", len(recording.spec.agents), 2)
+    return positions is not None and not isinstance(recording.env, traffic.Traffic)
 
 
 def sweep(

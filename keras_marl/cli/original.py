@@ -66,7 +66,7 @@ def use_a_model(flags: Flags, settings: dict[str, Any]) -> bool:
     if not flags.keys() & {"display", "benchmark", "analysis"}:
         return False
     run, env = _run_to_load(flags, settings), _env(flags, settings)
-    changes = {"env": env, "max_episode_length": flags.get("max_episode_len")}
+    changes: Flags = {"env": env, "max_episode_length": flags.get("max_episode_len")}
     written = []
     if "benchmark" in flags:
         folder = Path(flags.get("benchmark_dir") or run.path / "benchmark_files")

@@ -22,6 +22,7 @@ from keras_marl.types import EnvSpec
 
 NETWORKS = {"mlp": "MLP", "lstm": "LSTM", "gru": "GRU", "attention": "Attention"}
 ALGORITHM_SETTINGS = sorted({f.name for a in ALGORITHMS.values() for f in dataclasses.fields(a)})
+_NOT_SETTINGS = ("self", "kwargs")
 _ACTIVATIONS = [
     name
     for name, function in vars(keras.activations).items()
@@ -73,7 +74,7 @@ def read_team(name: str, spec: EnvSpec) -> list[str]:
     if matching(name, spec.agents):
         return [name]
     sides = dict(spec.teams)
-    members = sides.get(spelled(name, sides))
+    members = list(sides.get(spelled(name, sides), ()))
     for pattern in (name.lower(), f"{name.lower()}_*"):
         members = members or [a for a in spec.agents if matching(pattern, [a.lower()])]
     if not members:
@@ -135,12 +136,10 @@ def _make_network(role: str, table: Any, actor: Any) -> Network:
     return _make(getattr(models, NETWORKS[kind] + role.title()), options, role)
 
 
-def _make(kind: type, table: Any, name: str) -> Any:
+def _make(kind: Any, table: Any, name: str) -> Any:
     if not isinstance(table, Mapping):
         raise ValueError(f"`{name}` must be a table of names and values. Received: {table!r}.")
-    valid = [
-        key for key in inspect.signature(kind.__init__).parameters if key not in ("self", "kwargs")
-    ]  # type: ignore[misc]
+    valid = [key for key in inspect.signature(kind.__init__).parameters if key not in _NOT_SETTINGS]
     for key in table.keys() - valid:
         raise ValueError(checks.unknown(f"setting of `{name}`", key, valid))
     if isinstance(table.get("activation"), str):

@@ -83,7 +83,8 @@ def write_curves(run: Run, folder: Path, name: str) -> list[Path]:
 def benchmark(run: Run, steps: int, folder: Path, name: str, **changes: Any) -> Path:
     """Plays whole episodes until there are `steps` steps, and writes their rewards and metrics."""
     steps, trainer = checks.count("benchmark_iters", steps), run.trainer()
-    trial, rows, episode = Trial.of([run], min(steps, 8), None, True, **changes), [], 0
+    trial, episode = Trial.of([run], min(steps, 8), None, True, **changes), 0
+    rows: list[tables.Row] = []
     while len(rows) < steps:
         played = trial.play(trainer)
         for report in played.steps:
@@ -105,7 +106,7 @@ def _networks(flags: Mapping[str, Any], base: Settings) -> Settings:
     has_critic = all(hasattr(ALGORITHMS[n], "critic") for n in names if n in ALGORITHMS)
     networks: Settings = {}
     for role in ("actor", "critic") if has_critic or flags.get("critic_lstm") else ("actor",):
-        recurrent, table = flags.get(f"{role}_lstm"), {}
+        recurrent, table = flags.get(f"{role}_lstm"), Settings()
         if flags.get("actor_lstm") or flags.get("critic_lstm"):
             table["kind"] = "lstm" if recurrent else "mlp"
         if "num_units" in flags:

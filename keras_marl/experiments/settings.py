@@ -20,8 +20,8 @@ Settings = dict[str, Any]
 FORMAT = 1
 
 # These do not change what is learned, so runs that differ only in them are repeats of one another.
-INCIDENTAL = ("episodes", "steps", "target", "floor", "patience", "graph", "save_every")
-INCIDENTAL += ("snapshot_every", "backup_every", "track_every", "video_every")
+INCIDENTAL = ["episodes", "steps", "target", "floor", "patience", "graph", "save_every"]
+INCIDENTAL += ["snapshot_every", "backup_every", "track_every", "video_every"]
 
 
 def read_settings(path: str | os.PathLike[str]) -> Settings:
@@ -118,7 +118,7 @@ def read_value(text: str) -> Any:
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Values by their dotted names."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         nested = isinstance(value, Mapping) and value
         flat |= flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value}

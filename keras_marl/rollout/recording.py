@@ -13,7 +13,7 @@ from keras_marl.envs.simulator import Simulator, SteppedSimulator
 from keras_marl.players import Lineup
 from keras_marl.rollout.arena import Arena
 from keras_marl.team_policy import TeamPolicy
-from keras_marl.types import EnvSpec, Record, Tensor, View, tree_map
+from keras_marl.types import EnvSpec, Tensor, View, tree_map
 
 
 class Contacts(NamedTuple):
@@ -62,19 +62,21 @@ class Recording:
         """`[moment, agent, 2]`, if the env tells them."""
         if self.spec.position_size >= 2:
             return np.array([view.positions[:, :2] for view in self.views])
-        if self.states and (shape := np.shape(self.states[0].get("positions"))):
-            fits = shape == (len(self.spec.agents), 2)
-            return np.array([state["positions"] for state in self.states]) if fits else None
-        return None
+        return self.from_states("positions", len(self.spec.agents), 2)
 
     @property
     def sent(self) -> np.ndarray | None:
         """bool `[step, agent]`: who sent, through a channel or by the env's own rules."""
         if self.contacts[0].sent is not None:
             return np.array([contacts.sent for contacts in self.contacts]) > 0
-        if self.states and np.shape(self.states[0].get("sent")) == (len(self.spec.agents),):
-            return np.array([state["sent"] for state in self.states[1:]]) > 0
-        return None
+        sent = self.from_states("sent", len(self.spec.agents))
+        return None if sent is None else sent[1:] > 0
+
+    def from_states(self, name: str, *shape: int) -> np.ndarray | None:
+        """An entry of the state at each moment, if it has one of that name and shape."""
+        if not self.states or np.shape(self.states[0].get(name, ())) != shape:
+            return None
+        return np.array([state[name] for state in self.states])
 
 
 class Recorder:
@@ -89,7 +91,8 @@ class Recorder:
         self, arena: Arena, seed: int, epsilons: np.ndarray, most_steps: int, render: bool = False
     ) -> Recording:
         """Plays one episode, or its first `most_steps` steps."""
-        envs, spec = self._envs or arena.vector_env(1), self.lineup.spec
+        envs: Any = self._envs or arena.vector_env(1)
+        spec = self.lineup.spec
         recording = Recording(spec, arena.source if arena.simulator else None)
         view, carries = envs.reset(seed), self.lineup.initial_carries(envs.num_envs)
 
@@ -105,9 +108,10 @@ class Recorder:
             given = None
             if self.lineup.functions:
                 given = np.zeros((envs.num_envs, len(spec.agents), spec.action_width), "float32")
-                for player in self.lineup.functions:
-                    for index, own in enumerate(given):
-                        player.choose(*envs.raw(index), own)
+                for index, own in enumerate(given):
+                    observations, infos = envs.raw(index)
+                    for player in self.lineup.functions:
+                        player.choose(observations, infos, own)
             # Two indices, so that no key is one of those that the simulator makes from this seed.
             key = backend.make_key(seed, 0, step)
             carries, numbers, contacts = self._act(
@@ -154,7 +158,7 @@ class _WithoutResets(SteppedSimulator):
         )
 
 
-def _contacts(team: TeamPolicy, view: View, record: Record) -> Contacts:
+def _contacts(team: TeamPolicy, view: View, record: Any) -> Contacts:
     """Repeats a team's step from its record, to see what acting does not report."""
     contacts = Contacts()
     if not (team.link or team.actors.attends):

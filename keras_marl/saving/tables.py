@@ -23,7 +23,7 @@ def write_table(path: Path, rows: Iterable[Row], columns: Iterable[str] = ()) ->
     """Writes rows as CSV, with `columns` first and then any other key. NaN is an empty cell."""
     rows = list(rows)
     names = list(dict.fromkeys([*columns, *(name for row in rows for name in row)]))
-    lines = [names, *([row.get(name) for name in names] for row in rows)]
+    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
     atomic.write_bytes(path, _as_text(lines).encode())
     return path
 
