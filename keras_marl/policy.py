@@ -1,7 +1,7 @@
 """The policy that users call."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,8 +56,7 @@ class Policy:
         spec = self._lineup.spec
         view = read_view(spec, observations, infos)._replace(fresh=self._fresh)
         named, named_infos = by_agent(spec, observations, infos)
-        if infos is None:
-            self._check_without_infos(named.values())
+        self._check_infos(named, None if infos is None else named_infos)
         # The env's own names, which need not be strings.
         keys = {str(agent): agent for agent in named}
         given = None
@@ -82,16 +81,18 @@ class Policy:
             return actions[spec.agents[0]]
         return actions if isinstance(observations, Mapping) else tuple(actions.values())
 
-    def _check_without_infos(self, observations: Collection[Any]) -> None:
+    def _check_infos(self, observations: Mapping, infos: Mapping | None) -> None:
         """Refuses to act without what the infos hold: the actions would be silently wrong."""
         spec, reads = self._lineup.spec, self._lineup.reads
-        has_masks = [split_mask(observation, None)[1] is not None for observation in observations]
+        unmasked = (split_mask(value, None)[1] is None for value in observations.values())
+        unplaced = ("position" not in ((infos or {}).get(agent) or {}) for agent in observations)
+        # An env may leave out a mask or neighbors where there is nothing to say, but no position.
         needs = {
-            "action masks": spec.masked and has_masks and not any(has_masks),
-            "neighbors": spec.has_graph and "senders" in reads,
-            "positions": "positions" in reads,
+            "action masks": infos is None and spec.masked and all(unmasked),
+            "neighbors": infos is None and spec.has_graph and "senders" in reads,
+            "positions": "positions" in reads and all(unplaced),
         }
-        if missing := [what for what, needed in needs.items() if needed]:
+        if observations and (missing := [what for what, needed in needs.items() if needed]):
             raise ValueError(
                 f"This policy needs the {' and '.join(missing)} that the env gives in its infos. "
                 "Call it as `policy(observations, infos)`."

@@ -113,6 +113,9 @@ def test_a_policy_insists_on_the_infos_that_it_needs(info, settings, named):
     if named:
         with pytest.raises(ValueError, match=f"needs the {named} .*policy.observations, infos."):
             policy(observations)
+    if named == "positions":
+        with pytest.raises(ValueError, match="needs the positions"):
+            policy(observations, {"a": {}, "b": {}})
 
 
 def test_in_a_turn_based_game_moves_are_legal_and_memory_lasts_between_turns():

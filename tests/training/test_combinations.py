@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import keras
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -80,12 +81,11 @@ from keras_marl import MultiAgentTrainer, envs
 from keras_marl.algorithms import DQN, PPO
 from keras_marl.callbacks import PrioritizedReplay
 from keras_marl.communication import Channel
-from keras_marl.models import GRUActor
 
 teams = {
     "adversary_*": DQN(messages=True, channel=Channel(loss=0.2), share_parameters=True,
                        warmup_steps=100, replay_capacity=2000),
-    "agent_*": PPO(actor=GRUActor(8), rollout_length=32),
+    "agent_*": PPO(rollout_length=32),
 }
 trainer = MultiAgentTrainer(teams, seed=7, normalize_observations=True)
 trainer.fit("tag", steps=3000, callbacks=[PrioritizedReplay()], verbose=0)
@@ -132,11 +132,30 @@ def test_a_central_critic_trains_beside_every_kind_of_fixed_team():
 
 
 @pytest.mark.slow
+def test_unusual_optimizers_work_inside_the_program():
+    optimizers = [
+        *("adadelta", "adafactor", "adagrad", "adamax", "ftrl", "lamb", "muon", "nadam"),
+        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, 9), use_ema=True),
+        keras.optimizers.SGD(momentum=0.9, gradient_accumulation_steps=2, global_clipnorm=1),
+    ]
+    teams = {
+        f"agent_{index}": DQN(**LINEAR_VALUES | REPLAY, optimizer=optimizer, learning_rate=1e-3)
+        for index, optimizer in enumerate(optimizers)
+    }
+    trainer, env = MultiAgentTrainer(teams, seed=0), Clock(N=len(teams))
+    trainer.build(env)
+    before = [flat_weights(actor) for actor in trainer.actors.values()]
+    fit_and_check(trainer, env, steps=64, num_envs=2)
+    assert all((flat_weights(a) != old).any() for a, old in zip(trainer.actors.values(), before))
+
+
+@pytest.mark.slow
 def test_a3c3_talks_along_a_graph_that_changes():
     options = {"critic_sees_actions": True, "critic_sees_messages": True, "channel": FAULTY}
     trainer = MultiAgentTrainer(A3C3(actor=MLPActor(8), **options, rollout_length=25), seed=0)
     logs = fit_and_check(trainer, "traffic", steps=100, num_envs=2, max_episode_length=20)
-    assert logs["messages_delivered/car"] > 0 and logs["approximate_kl/car"] < 1e-9
+    (team,) = trainer._engine.roster.learners
+    assert logs[f"messages_delivered/{team}"] > 0 and logs[f"approximate_kl/{team}"] < 1e-9
 
 
 @pytest.mark.slow

@@ -1,8 +1,10 @@
 import functools
 import random
 
+import gymnasium
 import numpy as np
 import pytest
+from keras.callbacks import LambdaCallback
 from numpy.testing import assert_array_equal
 from pytest import approx
 
@@ -97,12 +99,15 @@ def test_evaluating_and_validating_do_not_change_what_is_learned(eager):
     assert_array_equal(*weights)
 
 
-def test_validating_on_the_training_instance_corrupts_no_transition(eager):
-    env, algorithm = Counter(3), DQN(**LINEAR_VALUES | BRIEF_REPLAY, rollout_length=2)
-    trainer = MultiAgentTrainer(algorithm)
-    trainer.fit(
-        env, steps=6, steps_per_epoch=2, validation_env=env, validation_episodes=1, verbose=0
-    )
+@pytest.mark.parametrize("use", ["validation", "policy"])
+def test_using_the_training_instance_between_epochs_corrupts_no_transition(eager, use):
+    env = Counter(3)
+    trainer = MultiAgentTrainer(DQN(**LINEAR_VALUES | BRIEF_REPLAY, rollout_length=2))
+    options = {
+        "validation": {"validation_env": gymnasium.Wrapper(env), "validation_episodes": 1},
+        "policy": {"callbacks": [LambdaCallback(on_epoch_end=lambda *_: trainer.policy(env))]},
+    }
+    trainer.fit(env, steps=6, steps_per_epoch=2, verbose=0, **options[use])
     (replay,) = trainer._engine.replays.values()
     stored = replay.read(np.arange(6, dtype="int32"), 1)
     assert np.all(stored.next_view.observations - stored.view.observations == 1)

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from gymnasium import spaces
+from keras.optimizers import SGD, LossScaleOptimizer
 
 from keras_marl import MultiAgentTrainer, algorithms
 from keras_marl.algorithms import A3C3, DDPG, DQN, MADDPG, MAPPO, PPO, QMIX, VDN
@@ -63,6 +64,7 @@ def test_every_algorithm_has_a_name_and_a_config(name):
         (lambda: PPO(gamma=1.5), "`gamma`"),
         (lambda: PPO(actor=MLPCritic()), "`actor` must be an actor"),
         (lambda: PPO(optimizer="adan"), "Did you mean 'adam'"),
+        (lambda: PPO(optimizer=LossScaleOptimizer(SGD())), "Pass the inner one"),
         (lambda: PPO(channel=Channel(loss=0.1)), "sends nothing"),
         (lambda: A3C3(messages=False, channel=Channel()), "sends nothing"),
         (lambda: DDPG(tau=0), "`tau`"),
@@ -93,6 +95,8 @@ TURNS, PAIR = make_spec(2, turn_based=True), make_spec(2)
         (MAPPO(**LINEAR_PAIR), TURNS, "cannot see all observations"),
         (VDN(**LINEAR_VALUES), TURNS, "cannot mix values"),
         (DQN(**LINEAR_VALUES | {"n_step": 2}), TURNS, "`n_step`"),
+        (MADDPG(noise_scale=0.1), PAIR, "`noise_scale` would have no effect"),
+        (PPO(actor=AttentionActor(), critic_scope="all"), PAIR, "`critic_scope` would have no"),
         (A3C3(), TURNS, "cannot send messages"),
         (PPO(actor=AttentionActor()), TURNS, "cannot attend"),
         (A3C3(), make_spec(), "nobody to send messages to"),
