@@ -39,8 +39,7 @@ class DeterministicLearner(ReplayLearner):
     def set_up(self) -> None:
         super().set_up()
         settings, everyone = self.settings, range(len(self.spec.agents))
-        # An attention critic sees its team by attending to it.
-        self.scope = "agent" if settings.critic.attends else settings.critic_scope
+        self.scope = settings.critic_scope or "agent"
         if self.scope != "agent":
             self.refuse_turns("value joint actions")
         self.inputs = CriticInputs(
@@ -58,7 +57,8 @@ class DeterministicLearner(ReplayLearner):
 
     def exploration(self) -> Exploration:
         settings = self.settings
-        return Exploration("noise", settings.noise_scale, settings.noise_theta, settings.noise_dt)
+        scale = settings.noise_scale or 0.0
+        return Exploration("noise", scale, settings.noise_theta, settings.noise_dt)
 
     def epsilon(self, steps: int, progress: float) -> float:
         return float(steps < self.settings.warmup_steps)
@@ -226,9 +226,10 @@ class MADDPG(OffPolicy):
             super().defaults(spec, members)
             | (correlated if self.noise == "ornstein_uhlenbeck" else {})
             | {
-                "critic": self.matching_critic(),
+                # Actors follow the critic's slope, which a ReLU network knows only in steps.
+                "critic": self.matching_critic(activation="silu"),
                 "critic_scope": "all",
-                "learning_rate": 1e-3 if alone else 3e-3,
+                "learning_rate": 1e-3,
                 "critic_learning_rate": 3e-3,
                 "clip_norm": 0.5,
                 "update_every": 2 if alone else 25,
@@ -240,6 +241,15 @@ class MADDPG(OffPolicy):
                 "target_noise": 0.0,
             }
         )
+
+    def idle_settings(
+        self, values: dict[str, Any], spec: EnvSpec, members: Sequence[int]
+    ) -> dict[str, str]:
+        idle = super().idle_settings(values, spec, members)
+        if all(spec.actions[member].discrete for member in members):
+            reason = "this team's actions are discrete, and are explored by drawing them"
+            idle |= dict.fromkeys(("noise", "noise_scale", "target_noise"), reason)
+        return idle
 
 
 @register

@@ -45,8 +45,7 @@ class ActorCriticLearner(Learner):
 
     def set_up(self) -> None:
         settings, spec = self.settings, self.spec
-        # An attention critic sees its team by attending to it.
-        central = settings.critic_scope == "all" and not settings.critic.attends
+        central = settings.critic_scope == "all"
         self._uses_state = central and spec.state_size > 0
         if central and not self._uses_state:
             self.refuse_turns("see all observations, for want of a `state()`,")

@@ -72,6 +72,11 @@ def _channel(name: str, value: Any) -> Channel:
 
 def _optimizer(name: str, value: Any) -> Any:
     if isinstance(value, keras.optimizers.Optimizer):
+        if "learning_rate" not in value.get_config():
+            raise ValueError(
+                f"`{name}` cannot be a {type(value).__name__}, which wraps other optimizers: "
+                "each network gets its own copy, and trains in float32. Pass the inner one."
+            )
         return value
     if isinstance(value, str):
         names = [n.lower() for n, kind in vars(keras.optimizers).items() if isinstance(kind, type)]
@@ -143,13 +148,32 @@ class Algorithm:
         values = self.defaults(spec, members) | given
         if values["messages"] is True:
             values["messages"] = MessageHead()
+        for name, reason in self.idle_settings(values, spec, members).items():
+            if given.get(name):
+                raise ValueError(
+                    f"{type(self).__name__}: `{name}` would have no effect, since {reason}. "
+                    "Leave it out."
+                )
+            values.pop(name, None)
         return type(self)(**values)
 
-    def matching_critic(self) -> Network:
-        """A critic of the actor's kind and size, so that it can know all that the actor knows."""
+    def idle_settings(
+        self, values: dict[str, Any], spec: EnvSpec, members: Sequence[int]
+    ) -> dict[str, str]:
+        """The settings that mean nothing beside these `values`, each with the reason."""
+        if "critic" in values and values["critic"].attends:
+            return {"critic_scope": "an attention critic always sees its team, by attending to it"}
+        return {}
+
+    def matching_critic(self, **preferred: Any) -> Network:
+        """A critic of the actor's kind and size, so that it can know all that the actor knows.
+
+        It takes the `preferred` settings in place of the actor's, as far as its kind has them.
+        """
         if type(self.actor) not in _MATCHING_CRITICS:
-            return MLPCritic()
-        return _MATCHING_CRITICS[type(self.actor)](**self.actor.settings())
+            return MLPCritic(**preferred)
+        settings = {name: preferred.get(name, own) for name, own in self.actor.settings().items()}
+        return _MATCHING_CRITICS[type(self.actor)](**settings)
 
     def is_recurrent(self) -> bool:
         return any(getattr(getattr(self, n, None), "memory_size", 0) for n in ("actor", "critic"))

@@ -202,8 +202,9 @@ class DQN(OffPolicy):
             "clip_norm": 10.0,
             "update_every": 4 if alone else 25,
             "double": True,
-            "dueling": False,
-            "n_step": 1,
+            "dueling": alone,
+            "n_step": 3 if alone and not spec.turn_based else 1,
+            "tau": 0.03 if alone else 0.01,
             "epsilon_start": 1.0,
             "epsilon_end": 0.02,
         }

@@ -145,8 +145,8 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor = None) ->
     """For each query `[..., units]`: the weighted mean of `[..., item, units]`, and the weights."""
     # Broadcasts and sums: XLA is slow at batches of tiny matrix products.
     scores = ops.sum(query[..., None, :] * keys, axis=-1) / math.sqrt(query.shape[-1])
-    if mask is None:
-        weights = ops.softmax(scores)
-    else:
-        weights = ops.where(mask, ops.softmax(ops.where(mask, scores, -1e9)), 0.0)
+    scores = scores if mask is None else ops.where(mask, scores, -1e9)
+    # Keras warns of a softmax over one item.
+    weights = ops.softmax(scores) if scores.shape[-1] > 1 else ops.ones_like(scores)
+    weights = weights if mask is None else ops.where(mask, weights, 0.0)
     return ops.sum(weights[..., None] * values, axis=-2), weights
