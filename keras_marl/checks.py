@@ -54,5 +54,14 @@ def positive(name: str, value: Any, high: float = math.inf) -> float:
     return float(value)
 
 
+def address(name: str, value: Any) -> bool | str:
+    """True or False, or where a cluster is."""
+    if not isinstance(value, bool) and not (value == "auto" or ":" in str(value).strip(":")):
+        raise ValueError(
+            f"`{name}` must be True, 'auto' or a cluster's 'host:port'. Received: {value!r}."
+        )
+    return value if isinstance(value, bool) else str(value)
+
+
 def _is_finite(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)

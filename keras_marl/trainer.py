@@ -19,6 +19,7 @@ from keras_marl.training.engine import Engine
 from keras_marl.training.epochs import Plan
 from keras_marl.training.loop import Fit
 from keras_marl.training.teams import read_algorithm
+from keras_marl.training.workers import Workers
 from keras_marl.types import EnvSpec
 
 
@@ -92,6 +93,9 @@ class MultiAgentTrainer(keras.Model):
         validation_episodes: int = 20,
         callbacks: Any = None,
         workers: int = 0,
+        ray: bool | str = False,
+        asynchronous: bool = False,
+        worker_timeout: float | None = None,
         verbose: str | int = "auto",
     ) -> keras.callbacks.History:
         """Trains for a number of episodes or of steps. A second call goes on from the first.
@@ -110,7 +114,14 @@ class MultiAgentTrainer(keras.Model):
             validation_env: An env to play greedily after each epoch, logged as `val_<key>`.
             validation_episodes: The episodes to play there, on the same seeds each time.
             callbacks: Keras callbacks.
-            workers: Must be 0: envs are stepped in this process.
+            workers: The processes that share the envs; with 0 they run in this one. Local ones
+                change the speed, not the result.
+            ray: `True` to run the workers on Ray, started here unless it already is, or the
+                address of a cluster to join.
+            asynchronous: Whether workers go on while the learner updates: for algorithms with
+                replay, and on Ray for A2C and A3C3, whose workers then compute the gradients.
+            worker_timeout: Seconds after which a silent worker is replaced: by default 60 for a
+                step, or on Ray 600 for a rollout.
             verbose: 0 for silence, 1 for a progress bar, 2 for a line each epoch. `"auto"` shows
                 the bar on a terminal and some twenty lines elsewhere.
 
@@ -123,19 +134,19 @@ class MultiAgentTrainer(keras.Model):
         plan = Plan.read(episodes, steps, episodes_per_epoch, steps_per_epoch)
         num_envs = None if num_envs is None else checks.count("num_envs", num_envs)
         validation_episodes = checks.count("validation_episodes", validation_episodes)
-        if workers != 0:
-            raise ValueError("`workers` must be 0: this version steps envs in the main process.")
+        crew = Workers(engine, workers, ray, asynchronous, worker_timeout)
         listed = stock_callbacks.read_callbacks(callbacks)
         progress = Progress(verbose)
 
         with contextlib.ExitStack() as resources:
-            fit = Fit(engine, plan, env, num_envs, max_episode_length, resources)
+            fit = Fit(engine, plan, env, num_envs, max_episode_length, resources, crew)
             fit.arena.count_envs(num_envs)
             self.build(fit.arena.spec)
             if not engine.roster.learners:
                 raise ValueError("No team of this trainer learns. Give one an algorithm.")
+            crew.check_teams()
             if validation_env is not None:
-                fit.validation = fit.open(validation_env), validation_episodes
+                fit.validation = fit.open(validation_env, training=False), validation_episodes
                 engine.roster.lineup_in(fit.validation[0].spec, greedy=True, channel=None)
             fitting.run(self, fit, listed, progress, resources)
         return self.history

@@ -45,6 +45,18 @@ def assignments(*names: str, help: str) -> Callable[..., Any]:
     return click.option(*names, multiple=True, metavar="NAME=VALUE", callback=read, help=help)
 
 
+def ray(purpose: str) -> Callable[..., Any]:
+    """`--ray`, which arrives as `True` if no address follows it."""
+    return click.option(
+        "--ray",
+        is_flag=False,
+        flag_value="",
+        metavar="[ADDRESS]",
+        callback=lambda ctx, param, value: value == "" or value,
+        help=f"{purpose}, started here or joined at ADDRESS.",
+    )
+
+
 def playing(episodes: int) -> Callable[..., Any]:
     """How a trained model is played."""
     return together(

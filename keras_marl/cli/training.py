@@ -71,6 +71,11 @@ class _Train(click.Command):
     "-s", "--set", "others", help="Any setting, as in gamma=0.9 or teams.agent.tau=0.02."
 )
 @click.option("--num-envs", type=int, help="Envs that run side by side.")
+@click.option("--workers", type=int, help="Processes that share the envs.")
+@options.ray("Run the workers on Ray")
+@click.option(
+    "--asynchronous", is_flag=True, default=None, help="Workers go on while the learner updates."
+)
 @click.option("--max-episode-length", type=int, help="Steps after which an episode is truncated.")
 @click.option(
     "--validation-episodes",

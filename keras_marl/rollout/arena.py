@@ -38,6 +38,7 @@ class Arena:
         self.source = adapters.resolve(source)
         self.simulator: Simulator | None = None
         self._envs: Any = None
+        self.workers: Any = None  # what steps it in other processes, if anything does
         if isinstance(self.source, CompiledEnv):
             key = (self.source, max_episode_length, _options(self.source))
             self.simulator = opened = simulators.get(key, lambda: Simulator(*key[:2]))
@@ -77,6 +78,8 @@ class Arena:
     def vector_env(self, num_envs: int) -> Any:
         if self.simulator:
             return SteppedSimulator(self.simulator, num_envs)
+        if self.workers:
+            return self.workers.vector_env(self, num_envs)
         self._envs.grow(num_envs)
         return self._envs
 
@@ -89,6 +92,10 @@ class Arena:
         learn: Learn | None = None,
     ) -> Collector:
         """A collector for this env, and for any other with the same spec and simulator."""
+        if own := self.workers and self.workers.make_collector(
+            lineup, num_envs, length, reads, learn
+        ):
+            return own
         if self.simulator and not lineup.functions:
             return CompiledCollector(self.simulator, lineup, num_envs, length, reads, learn)
         return SteppedCollector(lineup, num_envs, length, reads, learn)

@@ -29,6 +29,7 @@ class Report(NamedTuple):
     stepped: Tensor  # bool: false for the idle step in which a Gymnasium vector env resets
     done: Tensor
     metrics: dict[str, Tensor]
+    lost: Tensor = None  # bool: a worker failed, so the episode under way before this row is gone
 
 
 class Collector(Protocol):

@@ -49,6 +49,8 @@ class Ledger:
         # Row 0 stands for all steps before this rollout, and the last row for those still to come.
         rows = np.arange(length + 1)[:, None]
         ended = np.vstack([np.zeros((1, num_envs), bool), report.done])
+        if report.lost is not None:
+            ended[:-1] |= report.lost
         begun = np.maximum.accumulate(np.where(ended, rows + 1, 0))
         firsts = np.concatenate([begun[times, envs], begun[-1]])
         lasts = np.concatenate([times + 1, np.full(num_envs, length)])

@@ -36,6 +36,7 @@ class SteppedCollector:
         self._envs = arena.vector_env(self.num_envs)
         self._simulator, self.steps = arena.simulator, 0  # steps of each env
         self._envs.with_state = "state" in self._reads
+        self._envs.with_raw = bool(self._lineup.functions)
         with self._closing_on_error():
             self._view = narrow(self._envs.reset(seed), self._reads)
         self.carries = self._lineup.initial_carries(self.num_envs)
@@ -60,6 +61,10 @@ class SteppedCollector:
             if self._simulator:
                 self._require_finite(view, outcome.rewards, next_view)
             self.steps += 1
+            if (lost := getattr(self._envs, "lost", None)) is not None:
+                view = view._replace(alive=view.alive & ~lost[:, None])
+                if self._turns:
+                    self._turns.drop(lost)
             if self._learn:
                 ends = (outcome.rewards, outcome.terminated, outcome.truncated)
                 row = Trajectory(view, noted[0], *ends, next_view, noted[1])
@@ -67,7 +72,7 @@ class SteppedCollector:
             # With nobody present a compiled env runs on, but a Python env only waits for its reset.
             stepped = view.alive.any(axis=1) | bool(self._simulator)
             reports.append(
-                Report(outcome.rewards, stepped, outcome.done, outcome.metrics | metrics)
+                Report(outcome.rewards, stepped, outcome.done, outcome.metrics | metrics, lost)
             )
             episodes += int(outcome.done.sum())
             if episodes >= request.episodes:
@@ -127,8 +132,11 @@ class SteppedCollector:
 
 def _stack_reports(reports: Sequence[Report]) -> Report:
     """A metric that an env reported only in some steps is NaN in the others."""
-    rewards, stepped, done, metrics = zip(*reports)
+    rewards, stepped, done, metrics, lost = zip(*reports)
     absent = np.full(done[0].shape, np.nan, "float32")
     names = dict.fromkeys(name for step in metrics for name in step)
     columns = {name: np.array([step.get(name, absent) for step in metrics]) for name in names}
-    return Report(np.array(rewards), np.array(stepped), np.array(done), columns)
+    report = Report(np.array(rewards), np.array(stepped), np.array(done), columns)
+    if all(envs is None for envs in lost):
+        return report
+    return report._replace(lost=np.array([done[0] & False if x is None else x for x in lost]))

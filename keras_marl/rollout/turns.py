@@ -41,6 +41,11 @@ class Turns:
         self._held = row._replace(view=view._replace(alive=view.alive & ~complete))
         return row
 
+    def drop(self, envs: np.ndarray) -> None:
+        """Forgets the moves in some envs, whose episodes will never go on."""
+        if held := self._held:
+            self._held = held._replace(view=held.view._replace(alive=held.acted & ~envs[:, None]))
+
 
 def _for_each(state: np.ndarray, agents: int) -> np.ndarray:
     return np.broadcast_to(state, (len(state), agents, state.shape[-1]))

@@ -90,7 +90,13 @@ class Engine:
 
     def iteration(self, arena: Arena, num_envs: int, prioritized: bool) -> Iteration:
         return self._iterations.get(
-            (self.roster, arena.simulator, num_envs, prioritized),
+            (
+                self.roster,
+                arena.simulator,
+                num_envs,
+                prioritized,
+                arena.workers and arena.workers.mode,
+            ),
             lambda: Iteration(self.roster, arena, num_envs, prioritized, self.replays),
         )
 

@@ -21,6 +21,7 @@ from keras_marl.training.counters import Stream
 from keras_marl.training.engine import Engine
 from keras_marl.training.epochs import EpochLog, Logs, Plan
 from keras_marl.training.iteration import Iteration
+from keras_marl.training.workers import Workers
 
 # However short a default epoch of steps is, a rollout need not be shorter than this for its sake.
 _SHORTEST_CUT = 2048
@@ -61,7 +62,9 @@ class Fit:
         num_envs: int | None,
         max_episode_length: int | None,
         resources: contextlib.ExitStack,
+        workers: Workers,
     ) -> None:
+        self._workers = resources.enter_context(workers)
         self.engine, self.plan, self.counters = engine, plan, engine.counters
         self._wanted_envs, self.limit, self.resources = num_envs, max_episode_length, resources
         self.priorities: tuple[float, float] | None = None
@@ -95,7 +98,7 @@ class Fit:
         """Whether this epoch has finished episodes, and all of them in the present env."""
         return self.cursor.epoch_stages == [self.cursor.stage]
 
-    def open(self, env: Any) -> Arena:
+    def open(self, env: Any, training: bool = True) -> Arena:
         """Opens an env until the end of the fit."""
         arena = self.resources.enter_context(self.engine.open(env, self.limit))
         if self.plan.unit == "episodes" and arena.simulator and not arena.simulator.can_end:
@@ -103,6 +106,8 @@ class Fit:
                 f"{type(arena.source).__name__} never ends, so no episode would finish. "
                 "Give `steps` in place of `episodes`, or `max_episode_length`."
             )
+        if training:
+            self._workers.admit(arena, self._wanted_envs)
         return arena
 
     def move_to(self, arena: Arena) -> None:

@@ -1,0 +1,124 @@
+"""Joining a Ray cluster, or starting a Ray that only this machine can reach."""
+
+import contextlib
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+try:
+    import psutil
+    import ray
+    from ray._private import accelerators, node, ray_constants
+except ImportError as error:
+    raise ImportError(
+        f"Running on Ray needs more packages ({error}): pip install 'keras-marl[ray]'"
+    ) from None
+
+_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+_OBJECT_STORE_BYTES = 2**29
+_VARIABLES = {
+    # Despite its name it holds everywhere. Without it Ray replaces a loopback address by the one
+    # that leads to a public DNS server, and listens on all interfaces.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+@contextlib.contextmanager
+def connected(address: bool | str, cpus: int) -> Iterator[None]:
+    """Ray for the length of the block. One that the program has already set up stays as it is.
+
+    Args:
+        address: That of a cluster to join, or `True` to start Ray here with `cpus`.
+    """
+    if ray.is_initialized():
+        present = ray.get_runtime_context().gcs_address
+        if address not in (True, "auto", present):
+            raise ValueError(
+                f"This program is already connected to the Ray at {present}, so it cannot join "
+                f"{address!r}. Give `ray=True` to use that one, or call `ray.shutdown()` first."
+            )
+        yield
+        return
+    earlier, started = set(psutil.Process().children()), []
+    try:
+        try:
+            _initialize(address, cpus)
+        finally:
+            started = [child for child in psutil.Process().children() if child not in earlier]
+        yield
+    finally:
+        _shut_down(started)
+
+
+@contextlib.contextmanager
+def confined() -> Iterator[None]:
+    """A Ray node that starts in this block stays on loopback, and asks nothing of anyone.
+
+    These are Ray's private names. If one of them goes, this raises before anything has started.
+    """
+    earlier = {name: os.environ.get(name) for name in _VARIABLES}
+    os.environ.update(_VARIABLES)
+    try:
+        with (
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            # Even with the dashboard and usage statistics off, this server would start, and ask
+            # the cloud providers' metadata addresses where it runs.
+            mock.patch.object(node.Node, "start_api_server"),
+            mock.patch.object(node.Node, "start_monitor"),  # the autoscaler, with nothing to scale
+        ):
+            yield
+    finally:
+        for name, value in earlier.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+def node_options(cpus: int) -> dict[str, Any]:
+    """Every accelerator is counted as zero, since Ray would look for those left out."""
+    others = accelerators.get_all_accelerator_resource_names() - {"GPU"}
+    return {
+        "num_cpus": cpus,
+        "num_gpus": 0,
+        "resources": dict.fromkeys(others, 0),
+        "object_store_memory": _OBJECT_STORE_BYTES,
+        "include_dashboard": False,
+    }
+
+
+def _initialize(address: bool | str, cpus: int) -> None:
+    local = address is True or str(address).rpartition(":")[0] in _LOOPBACK
+    options = (
+        {"address": "local", **node_options(cpus)} if address is True else {"address": address}
+    )
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with confined() if local else contextlib.nullcontext():
+            ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
+    except ConnectionError as error:
+        raise ConnectionError(
+            f"No Ray cluster answers at {address!r}: {error}. Give the address that "
+            "`ray start --head` printed, or `True` to start Ray on this machine."
+        ) from None
+    finally:
+        # Ray's own handler would exit at once, and so keep a fit from saving.
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+def _shut_down(started: list[psutil.Process]) -> None:
+    """Ray leaves its workers to notice by themselves, which a stuck one never does."""
+    processes = list(started)
+    for process in started:
+        with contextlib.suppress(psutil.Error):
+            processes += process.children(recursive=True)
+    try:
+        ray.shutdown()
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(processes, timeout=2)

@@ -1,0 +1,129 @@
+"""A2C and A3C3 as published: workers compute gradients, and one optimizer applies each at once."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_marl import backend
+from keras_marl.algorithms.settings import Algorithm
+from keras_marl.models.normalizer import Moments
+from keras_marl.rollout.arena import Arena
+from keras_marl.rollout.collector import Report, Request
+from keras_marl.rollout.remote.rollouts import CrewCollector
+from keras_marl.training.iteration import Iteration
+from keras_marl.training.roster import Roster
+from keras_marl.types import EnvSpec, Tensor
+
+
+class GradientCollector(CrewCollector):
+    """An iteration is one worker's rollout and one step down its gradient. The others go on."""
+
+    def __init__(self, roster: Roster, seed: int, num_envs: int, length: int) -> None:
+        self._learners, self._moments = list(roster.learners.values()), _moments(roster)
+        settings = {name: copy.copy(learner.settings) for name, learner in roster.learners.items()}
+        for own in settings.values():
+            own.rollout_length = length
+        # The teams as they are, which is not how this env forms them if they began in another.
+        agents = roster.spec.agents
+        teams = tuple((team.name, tuple(agents[m] for m in team.members)) for team in roster.teams)
+        spec = dataclasses.replace(roster.spec, teams=teams)
+        build = functools.partial(
+            _Worker.build, roster._algorithm, spec, seed, bool(roster.normalizer), settings
+        )
+        super().__init__(num_envs, length, build, roster.layers())
+        self._apply = [backend.compile(functools.partial(_apply, x)) for x in self._learners]
+        self._merge = backend.compile(self._merge_moments)
+        self.programs = [*self._apply, self._merge]
+
+    def run(self, request: Request, arguments: Any = None) -> tuple[Report, Any]:
+        self._ask_idle(request)
+        index, report, (sums, gradients, moments) = self._crew.take()
+        for apply, own_sums, own_gradients in zip(self._apply, sums, gradients):
+            if own_sums[0]:  # its updates: none if no agent of the team acted
+                apply(own_gradients)
+        if moments:
+            self._merge(moments)
+        return self._join({index: report}), (arguments.states, sums)
+
+    def _merge_moments(self, found: Sequence[Sequence[Tensor]]) -> None:
+        for moments, own in zip(self._moments, found):
+            moments.merge(*own)
+
+
+class _Worker:
+    """The ordinary iteration, whose optimizers and running moments note what they are given."""
+
+    def __init__(self, roster: Roster, arena: Arena, num_envs: int) -> None:
+        self._gradients = []
+        for learner in roster.learners.values():
+            notes = {name: _Notes(variables) for name, variables in _trained(learner).items()}
+            learner.parts.optimizers.update(notes)
+            self._gradients.append(notes)
+        self._moments = [_Notes([layer.mean] * 3) for layer in _moments(roster)]
+        for layer, own in zip(_moments(roster), self._moments):
+            layer.merge = functools.partial(own.merge, layer.merge)  # type: ignore[method-assign]
+        self._iteration = Iteration(roster, arena, num_envs, False, {})
+        self.start, self._read = self._iteration.start, backend.compile(self._read_notes)
+
+    @classmethod
+    def build(
+        cls,
+        algorithm: Any,
+        spec: EnvSpec,
+        seed: int,
+        normalize: bool,
+        settings: dict[str, Algorithm],
+        arena: Arena,
+        num_envs: int,
+    ) -> tuple["_Worker", list[keras.Layer]]:
+        roster = Roster(algorithm, spec, seed, normalize, settings=settings)
+        return cls(roster, arena, num_envs), roster.layers()
+
+    def run(self, request: Request) -> tuple[Report, Any]:
+        report, sums = self._iteration.run(request, (0.0, 0.0))
+        return report, ([np.array(list(own.values())) for own in sums.values()], *self._read())
+
+    def _read_notes(self) -> tuple[Any, Any]:
+        gradients = [{name: own.read() for name, own in team.items()} for team in self._gradients]
+        return gradients, [own.read() for own in self._moments]
+
+
+class _Notes:
+    """Variables, since the values come from inside a compiled loop."""
+
+    def __init__(self, like: Sequence[keras.Variable]) -> None:
+        self._variables = [keras.Variable("zeros", x.shape, x.dtype) for x in like]
+
+    def apply(self, values: Sequence[Tensor], variables: Any = None) -> None:
+        for variable, value in zip(self._variables, values, strict=True):
+            variable.assign(ops.broadcast_to(value, variable.shape))
+
+    def merge(self, original: Any, *moments: Tensor) -> None:
+        self.apply(moments)
+        original(*moments)
+
+    def read(self) -> list[Tensor]:
+        return [ops.convert_to_tensor(variable) for variable in self._variables]
+
+
+def _apply(learner: Any, gradients: dict[str, list[Tensor]]) -> None:
+    for name, variables in _trained(learner).items():
+        learner.parts.optimizers[name].apply(gradients[name], variables)
+
+
+def _trained(learner: Any) -> dict[str, list[keras.Variable]]:
+    """By optimizer, its variables in the order of their gradients."""
+    return {name: [v for own in groups for v in own] for name, groups in learner._trained.items()}
+
+
+def _moments(roster: Roster) -> list[Moments]:
+    found = [layer for layer in roster.layers() if isinstance(layer, Moments)]
+    if normalizer := roster.normalizer:
+        found += [normalizer.observations, *([normalizer.state] if normalizer.state else [])]
+    return found
