@@ -40,7 +40,8 @@ class Commands(click.Group):
             # Such as an env's missing package; told by name, so that `--help` imports nothing.
             if not isinstance(error, _USERS_ERRORS) and type(error).__module__ != "gymnasium.error":
                 raise
-            raise click.ClickException(str(error)) from None
+            bare = isinstance(error, OSError) and not error.filename and error.strerror
+            raise click.ClickException(bare or str(error)) from None
 
 
 def load_tensorflow() -> None:
@@ -52,6 +53,8 @@ def load_tensorflow() -> None:
     # Whoever sets the level to 0 or 1 wants the messages.
     wanted = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") in ("0", "1")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame complains as it looks for one
     with contextlib.nullcontext() if wanted else _stderr_only_on_error():
         import numpy as np
 

@@ -86,8 +86,11 @@ def show_evaluation(summary: dict[str, Any], brief: bool = False) -> None:
     trained, teams = summary["trained"], [f"return/{team}" for team in summary["teams"]]
     agents = [name for name in trained if name.startswith("return/") and name not in teams]
     names = ["return", *(teams if len(teams) > 1 else ())]
+    # Such as the players of a board game, whose mean is always zero.
+    rivals = len(teams) == 1 and len(agents) == 2 and trained[agents[0]] != trained[agents[1]]
+    if rivals or (not brief and 1 < len(agents) + len(teams) - 1 <= _MOST_AGENT_ROWS):
+        names += agents
     if not brief:
-        names += agents if 1 < len(agents) + len(teams) - 1 <= _MOST_AGENT_ROWS else ()
         names += ["reward", "episode_length"]
     names += [n for n in trained if n not in (*names, *agents, *teams, "reward", "episode_length")]
     click.echo(f"{Path(summary['run'], summary['model'])}: {_conditions(summary)}")

@@ -50,7 +50,8 @@ class Bookkeeper(keras.callbacks.Callback):
         value, settings = logs[self._monitor], self._settings
         if self._note(logs) and settings.get("validation_episodes"):
             self._save("best")
-        tables.append_rows(self._run.path / METRICS, [{"episodes": 0, "steps": 0, **logs}])
+        first = dict.fromkeys(("episodes", "steps", "return"))
+        tables.append_rows(self._run.path / METRICS, [first | logs])
         if "target" in settings and self._sign * value >= self._sign * settings["target"]:
             self.reason = (
                 f"{self._monitor} reached {value:.4g}; the target was {settings['target']:g}"

@@ -22,6 +22,7 @@ FORMAT = 1
 # These do not change what is learned, so runs that differ only in them are repeats of one another.
 INCIDENTAL = ["episodes", "steps", "target", "floor", "patience", "graph", "save_every"]
 INCIDENTAL += ["snapshot_every", "backup_every", "track_every", "video_every"]
+INCIDENTAL += ["workers", "ray", "worker_timeout"]
 
 
 def read_settings(path: str | os.PathLike[str]) -> Settings:
@@ -31,7 +32,9 @@ def read_settings(path: str | os.PathLike[str]) -> Settings:
     """
     try:
         content = Path(path).read_bytes()
-        return normalize(tomllib.loads(content.decode(json.detect_encoding(content))))
+        if given := tomllib.loads(content.decode(json.detect_encoding(content))):
+            return normalize(given)
+        raise ValueError("there are no settings. Write some, such as `env = 'tag'`.")
     except OSError as error:
         raise ValueError(f"Cannot read the settings '{path}': {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -238,6 +241,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "seed": _count_from_zero,
     "num_envs": checks.count,
     "workers": _count_from_zero,
+    "ray": checks.address,
+    "asynchronous": checks.flag,
+    "worker_timeout": checks.positive,
     "max_episode_length": checks.count,
     "episodes_per_epoch": checks.count,
     "steps_per_epoch": checks.count,

@@ -39,6 +39,9 @@ _FIT_ARGUMENTS = (
     "steps_per_epoch",
     "max_episode_length",
     "workers",
+    "ray",
+    "asynchronous",
+    "worker_timeout",
 )
 _LOCK = ".lock"
 
@@ -144,14 +147,14 @@ def _require_free(folder: Path) -> None:
 
 
 def _require_same(run: Run, settings: Settings) -> None:
+    if run.unit not in settings:
+        raise ValueError(f"The run '{run.path}' counts {run.unit}. Give its length in those.")
     old, new = flatten(run.settings), flatten(settings)
-    changed = [n for n in old | new if n not in INCIDENTAL and old.get(n) != new.get(n)]
-    if changed or run.unit not in settings:
+    if changed := [n for n in old | new if n not in INCIDENTAL and old.get(n) != new.get(n)]:
         listed = [f"{name}={new.get(name)!r} (it was {old.get(name)!r})" for name in changed[:4]]
-        problem = ", ".join(listed) or f"a length that is not in {run.unit}"
         raise ValueError(
-            f"The run '{run.path}' cannot go on with {problem}. Leave that out, or begin a new "
-            "run from its weights with `--start-from`."
+            f"The run '{run.path}' cannot go on with {', '.join(listed)}. Leave that out, or "
+            "begin a new run from its weights with `--start-from`."
         )
     if settings[run.unit] < min(run.progress(), run.settings[run.unit]):
         raise ValueError(

@@ -38,7 +38,7 @@ def test_every_public_name_setting_and_flag_is_documented():
 def test_the_commands_on_a_page_run(name, tmp_path, monkeypatch, eager):
     """With episodes of two steps, two of them in a fit, and two in an evaluation."""
     fit, open_env, trial = keras_marl.MultiAgentTrainer.fit, Engine.open, judging.Trial.of
-    monkeypatch.setattr(Engine, "open", lambda self, env, limit=None: open_env(self, env, 2))
+    monkeypatch.setattr(Engine, "open", lambda self, env, *_, **__: open_env(self, env, 2))
     monkeypatch.setattr(judging.Trial, "of", lambda runs, _, *a, **k: trial(runs, 2, *a, **k))
     monkeypatch.setattr(
         keras_marl.MultiAgentTrainer,

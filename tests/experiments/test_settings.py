@@ -53,6 +53,7 @@ def test_what_is_written_reads_back(tmp_path):
         ("format = 2", "Upgrade"),
         ("env = tag", "line 1"),
         ("[priorities]\nalfa = 1", "Did you mean 'alpha'"),
+        ("", "no settings"),
         ("teams = 3", "must be a table"),
     ],
 )
