@@ -15,8 +15,9 @@ from keras_marl.types import Carry, EnvSpec, Record, Tensor, Trajectory, View
 
 class Decision(NamedTuple):
     actions: Tensor  # [env, agent, action_size]
-    carry: Carry = Carry()
-    record: Record = Record()
+    # A player's own; those of a lineup are tuples with one for each player.
+    carry: Any = Carry()
+    record: Any = Record()
     metrics: dict[str, Tensor] = {}  # [env] each
 
 
@@ -143,7 +144,7 @@ class Lineup:
         actions = self.merge(actions, view.alive)
         reported = {name: value for metric in metrics for name, value in metric.items()}
         numbers = self._distributions.to_numbers(actions)
-        return Decision(actions, new_carries, records, reported), numbers  # type: ignore[arg-type]
+        return Decision(actions, new_carries, records, reported), numbers
 
     def merge(self, actions: Sequence[Tensor], alive: Tensor) -> Tensor:
         """Each player's action vectors as one tensor over all agents, zero unless alive."""

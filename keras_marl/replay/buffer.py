@@ -28,7 +28,7 @@ class Packing:
 
     def __init__(self, blank: Trajectory, byte_size: int) -> None:
         self._byte_size = byte_size
-        self._parts = [optree.tree_flatten(part) for part in self._split(blank)]
+        self._parts: list[Any] = [optree.tree_flatten(part) for part in self._split(blank)]
         self.float_width, self.byte_width = (
             sum(leaf.size for leaf in leaves) for leaves, _ in self._parts
         )
@@ -75,7 +75,7 @@ class Packing:
         columns = [np.arange(end - leaf.size, end) for leaf, end in zip(leaves, ends)]
         return structure.unflatten(columns).view.fresh
 
-    def _split(self, trajectory: Trajectory) -> tuple[Trajectory, Any]:
+    def _split(self, trajectory: Trajectory) -> tuple[Any, Any]:
         size = self._byte_size
         if not size:
             return trajectory, None

@@ -104,5 +104,6 @@ class Arena:
 def _options(env: CompiledEnv) -> list[bytes]:
     """The numbers and words that an env holds. Compiling fixes them, so a change needs another."""
     plain = int | float | str | np.generic | np.ndarray
-    values = optree.tree_leaves(vars(env))
+    attributes: Any = vars(env)
+    values: list[Any] = optree.tree_leaves(attributes)
     return [np.asarray(value).tobytes() for value in values if isinstance(value, plain)]

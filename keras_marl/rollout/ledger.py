@@ -8,8 +8,8 @@ import numpy as np
 from keras_marl.rollout.collector import Report
 
 # Keys of the trainer's own, or with a meaning to Keras callbacks. A metric so named gets `env/`.
-_RESERVED = ("return", "reward", "loss", "epoch", "episode_length", "episodes", "steps", "updates")
-_RESERVED += ("steps_per_second", "learning_rate")
+_RESERVED = {"return", "reward", "loss", "epoch", "episode_length", "episodes", "steps", "updates"}
+_RESERVED |= {"steps_per_second", "learning_rate"}
 
 
 class Episodes(NamedTuple):

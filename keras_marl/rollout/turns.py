@@ -1,5 +1,7 @@
 """Joins the moves of a turn-based env into transitions from one turn of an agent to its next."""
 
+from typing import Any
+
 import numpy as np
 
 from keras_marl.players import Lineup
@@ -51,7 +53,7 @@ def _for_each(state: np.ndarray, agents: int) -> np.ndarray:
     return np.broadcast_to(state, (len(state), agents, state.shape[-1]))
 
 
-def _replace(mask: np.ndarray, new: tuple, old: tuple) -> tuple:
+def _replace(mask: np.ndarray, new: Any, old: Any) -> Any:
     def choose(new: np.ndarray, old: np.ndarray) -> np.ndarray:
         return np.where(mask.reshape(mask.shape + (1,) * (new.ndim - 2)), new, old)
 

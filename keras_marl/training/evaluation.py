@@ -37,8 +37,8 @@ def play(
         lineup = engine.roster.lineup_in(arena.spec, greedy, channel)
         return lineup, arena.make_collector(lineup, num_envs, _ROLLOUT_LENGTH, lineup.reads)
 
-    key = (arena.spec, arena.simulator, num_envs, greedy, channel)
-    lineup, collector = engine.evaluators.get(key, prepare)
+    setting = (arena.spec, arena.simulator, num_envs, greedy, channel)
+    lineup, collector = engine.evaluators.get(setting, prepare)
     ledger = engine.ledger(arena, lineup, num_envs)
     epsilons = engine.acting_epsilons(lineup, greedy)
     if engine.fit is not None and arena.shares_env_with(engine.fit.arena):

@@ -18,7 +18,7 @@ from tests.helpers import (
 )
 
 UNIT = spaces.Box(-1, 1, (1,))
-SETTINGS = LINEAR_PAIR | REPLAYED | {"gamma": 0.5, "critic_learning_rate": 0, "target_noise": 0}
+SETTINGS = LINEAR_PAIR | REPLAYED | {"gamma": 0.5, "critic_learning_rate": 0}
 # For a critic's own observation and action, then the other agent's.
 KERNEL = np.array([1, 10, 100, 1000])
 

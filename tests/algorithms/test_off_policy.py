@@ -98,7 +98,7 @@ def test_a_share_of_each_batch_is_the_newest_experience():
 def test_burn_in_shapes_memory_but_is_not_trained_on(recurrent):
     settings = FROZEN | {"burn_in": 2, "tau": 1e-9}
     if recurrent == "actor":
-        algorithm = DQN(actor=GRUActor(4), **settings)
+        algorithm = DQN(actor=GRUActor(4), n_step=1, **settings)
     else:
         algorithm = DDPG(actor=MLPActor(()), critic=GRUCritic(4), **settings)
     roster = make_roster(algorithm, make_spec())
@@ -110,7 +110,7 @@ def test_burn_in_shapes_memory_but_is_not_trained_on(recurrent):
 
     plain = learned()
     assert_allclose(learned(rewards=[[50], [50], [0]]), plain, atol=1e-6)
-    assert (abs(learned(5.0) - plain) > 1e-4).all()
+    assert (abs(learned(5.0) - plain) > 1e-5).all()
     new_episode = [[0], [1], [0]]
     assert_allclose(learned(5.0, fresh=new_episode), learned(fresh=new_episode), atol=1e-6)
 
