@@ -173,8 +173,8 @@ class Learner:
             self.refuse_turns("attend to teammates")
             if len(self.groups) > 1:
                 raise ValueError(
-                    f"{self.title}: {type(template).__name__} is one network for the whole team, so "
-                    "it needs `share_parameters=True` and agents with equal spaces."
+                    f"{self.title}: {type(template).__name__} is one network for the whole team, "
+                    "so it needs `share_parameters=True` and agents with equal spaces."
                 )
         signatures = [
             Signature(
@@ -217,7 +217,7 @@ class Learner:
             self.parts.optimizers[name] = optimizer
 
     def descend(self, loss: Callable[[], tuple[Tensor, Any]], *optimizers: str) -> tuple[Any, ...]:
-        """One step of each optimizer down `loss, extra = loss()`: `extra`, then the gradient norms."""
+        """One step of each optimizer down `loss, extra = loss()`: `extra`, then gradient norms."""
         variables = [v for name in optimizers for group in self._trained[name] for v in group]
         found, extra = backend.gradients(loss, variables)
         remaining, mean_norms = iter(found), []

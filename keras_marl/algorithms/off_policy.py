@@ -61,8 +61,8 @@ class ReplayLearner(Learner):
         self.trained_rows = settings.burn_in + settings.sequence_length
         if self.sequences == 0:
             raise ValueError(
-                f"{self.title}: `batch_size` ({settings.batch_size}) counts steps, so it must be at "
-                f"least `sequence_length` ({settings.sequence_length})."
+                f"{self.title}: `batch_size` ({settings.batch_size}) counts steps, so it must be "
+                f"at least `sequence_length` ({settings.sequence_length})."
             )
         if self.policy.link and self.trained_rows <= self.policy.link.lag:
             raise ValueError(
@@ -82,7 +82,7 @@ class ReplayLearner(Learner):
     def update(
         self, batches: list[Batch], lesson: Lesson, random: Random
     ) -> tuple[Statistics, list[tuple[Tensor, Tensor]]]:
-        """One gradient step. Returns statistics, and for each batch its TD errors and their mask."""
+        """One gradient step. Returns statistics, and each batch's TD errors and their mask."""
         raise NotImplementedError
 
     def window(self, lineup: Lineup) -> int:

@@ -156,8 +156,9 @@ class ValueLearner(ReplayLearner):
             follow(layers["target_mixer"], layers["mixer"])
         if tuple(layers["mixer"].sizes) != sizes:
             raise ValueError(
-                f"{self.title} has a mixer for (agents, state size) {tuple(layers['mixer'].sizes)}, "
-                f"but this env needs {sizes}. Use a new trainer, or VDN, which fits any team."
+                f"{self.title} has a mixer for (agents, state size) "
+                f"{tuple(layers['mixer'].sizes)}, but this env needs {sizes}. Use a new trainer, "
+                "or VDN, which fits any team."
             )
 
 
@@ -212,7 +213,7 @@ class DQN(OffPolicy):
 
 @register
 class VDN(DQN):
-    """`DQN` in which the sum of the agents' values learns their mean reward (Sunehag et al. 2018)."""
+    """`DQN` in which the agents' summed values learn their mean reward (Sunehag et al. 2018)."""
 
     mixing = "sum"
 
@@ -220,7 +221,7 @@ class VDN(DQN):
 @register
 @dataclasses.dataclass(kw_only=True, repr=False)
 class QMIX(DQN):
-    """`VDN` with a monotonic mix that depends on the state in place of the sum (Rashid et al. 2018).
+    """`VDN` with a monotonic, state-dependent mix in place of the sum (Rashid et al. 2018).
 
     Args:
         mixer_units: The size of the mixing layer.

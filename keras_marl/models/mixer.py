@@ -7,7 +7,7 @@ from keras_marl.types import Tensor
 
 
 class Mixer(keras.layers.Layer):
-    """The team's value from its agents' values, rising in each, with weights made from the state."""
+    """The team's value from its agents' values, rising in each, weighted by the state."""
 
     def __init__(self, agents: int, state_size: int, units: int, name: str) -> None:
         super().__init__(name=name)

@@ -1,0 +1,210 @@
+"""Every experiment of docs/results.md, by name. Settings that are not given are the defaults."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from experiment import Experiment
+from mpe2 import simple_spread_v4
+from tictactoe import Refereed
+
+from keras_marl import MultiAgentTrainer, Policy, envs
+from keras_marl.algorithms import A2C, A3C3, DDPG, DQN, MADDPG, MAPPO, PPO, VDN
+from keras_marl.callbacks import Curriculum, PrioritizedReplay
+from keras_marl.communication import Channel
+from keras_marl.models import (
+    AttentionActor,
+    GRUActor,
+    LSTMActor,
+    LSTMCritic,
+    MLPActor,
+    MLPCritic,
+)
+
+EXPERIMENTS: dict[str, Experiment] = {}
+
+
+def compare(task: str, base: Experiment, **algorithms: Any) -> None:
+    """Adds an experiment like `base` for each algorithm, and once for each task, random play."""
+    at_random = dataclasses.replace(base, algorithm="random", steps=0, seeds=(0,), normalize=False)
+    EXPERIMENTS.setdefault(f"{task}/random", at_random)
+    for name, algorithm in algorithms.items():
+        EXPERIMENTS[f"{task}/{name}"] = dataclasses.replace(base, algorithm=algorithm)
+
+
+def played_in(env: Any) -> Any:
+    return lambda trainer: {"greedy": (trainer, env, {})}
+
+
+def greedy_and_sampled(env: Any) -> Any:
+    """Agents that share a policy and cannot talk may need chance to tell themselves apart."""
+    return lambda trainer: {
+        "greedy": (trainer, env, {}),
+        "sampled": (trainer, env, {"greedy": False}),
+    }
+
+
+def particle_worlds() -> None:
+    real = functools.partial(simple_spread_v4.parallel_env, continuous_actions=True)
+    spread = envs.make("spread", continuous_actions=True)
+    base = Experiment(spread, None, 2_000_000, trials=played_in(real))
+    compare("spread", base, maddpg=MADDPG())
+
+    base = Experiment("spread", None, 2_000_000, trials=played_in(simple_spread_v4.parallel_env))
+    compare("discrete_spread", base, vdn=VDN())
+    compare("discrete_spread", dataclasses.replace(base, steps=5_000_000), mappo=MAPPO())
+
+    base = Experiment("speaker_listener", None, 1_000_000, ("return", "final_distance"))
+    compare("speaker_listener", base, maddpg=MADDPG(), ddpg=DDPG())
+
+    def against_random(trainer: MultiAgentTrainer) -> dict[str, tuple[Any, ...]]:
+        sides = {"trained": trainer.policy(), "random": "random"}
+        return {
+            f"{hunters} predators, {hunted} prey": (
+                MultiAgentTrainer({"adversary_*": sides[hunters], "agent_*": sides[hunted]}),
+                "tag",
+                {},
+            )
+            for hunters in sides
+            for hunted in sides
+        }
+
+    teams = {"adversary_*": "maddpg", "agent_*": "ddpg"}
+    metrics = ("return/adversary", "return/agent", "touches")
+    EXPERIMENTS["tag/mixed"] = Experiment("tag", teams, 600_000, metrics, trials=against_random)
+
+
+def single_agents() -> None:
+    compare(
+        "cartpole", Experiment("CartPole-v1", None, 100_000, episodes=200), ppo=PPO(), dqn=DQN()
+    )
+    compare("pendulum", Experiment("Pendulum-v1", None, 50_000, episodes=200), ddpg=DDPG())
+    compare("flappy", Experiment("flappy", None, 1_000_000, ("pipes",), 200), ppo=PPO())
+
+    base = Experiment("flappy_continuous", None, 0, ("reward", "collisions"), 64)
+    compare("tunnel", base, controller={"agent_0": keep_to_the_middle})
+    for family, steps in ((A2C, 1_000_000), (PPO, 400_000), (DQN, 100_000)):
+        actors = {"mlp": MLPActor(), "lstm": LSTMActor(), "gru": GRUActor()}
+        named = {f"{family.__name__.lower()}_{n}": family(actor=a) for n, a in actors.items()}
+        compare("tunnel", dataclasses.replace(base, steps=steps, normalize=True), **named)
+
+
+def keep_to_the_middle(observations: Mapping[str, np.ndarray]) -> dict[str, int]:
+    """Flaps when well below the middle of this gap and the next, unless it has just flapped."""
+    y, velocity, top, bottom, _, next_top, next_bottom = observations["agent_0"]
+    low = y > (top + bottom + next_top + next_bottom) / 4 + 15 / 512
+    return {"agent_0": 0 if low and velocity > -0.9 else 1}
+
+
+def memory() -> None:
+    actors = {"mlp": MLPActor(), "lstm": LSTMActor()}
+    critics = {"mlp": MLPCritic(activation="silu"), "lstm": LSTMCritic(activation="silu")}
+    variants = {
+        f"{a}_actor_{c}_critic": MADDPG(actor=actor, critic=critic, update_every=50)
+        for a, actor in actors.items()
+        for c, critic in critics.items()
+    }
+    base = Experiment("arrival", None, 400_000, ("return", "final_distance", "messages"))
+    compare("arrival", base, **variants)
+    for budget in (0, 20):
+        rationed = dataclasses.replace(base, env=envs.make("arrival", budget=budget))
+        best = variants["lstm_actor_lstm_critic"]
+        EXPERIMENTS[f"arrival/budget_{budget}"] = dataclasses.replace(rationed, algorithm=best)
+
+
+def messages() -> None:
+    both = {"talking": A3C3(), "silent": A3C3(messages=False)}
+
+    def task(env: Any, steps: int, *metrics: str, **options: Any) -> Experiment:
+        metrics = ("return", *metrics)
+        return Experiment(env, None, steps, metrics, trials=greedy_and_sampled(env), **options)
+
+    traffic = task("traffic", 100_000, "collisions", "stalls", episodes=128, seeds=(0, 1, 2))
+    compare("traffic", traffic, **both)
+    faulty = {name: A3C3(channel=Channel(**{name: 0.5})) for name in ("noise", "loss", "jumble")}
+    compare("traffic", dataclasses.replace(traffic, seeds=(0,)), **faulty)
+    compare("hidden_reward", task("hidden_reward", 1_200_000, "success", seeds=(0, 1, 2)), **both)
+    blind = envs.make("spread", observe_teammates=False)
+    compare("blind_spread", task(blind, 2_000_000, "collisions", "final_distance"), **both)
+
+
+def attention() -> None:
+    team = PPO(actor=AttentionActor(units=32, rounds=2))
+    metrics = ("success", "episode_length")
+    for task, steps in {"coverage": 1_500_000, "formation": 1_500_000, "line": 2_000_000}.items():
+        compare(task, Experiment(task, None, steps, metrics), attention=team)
+
+    def at_every_size(trainer: MultiAgentTrainer) -> dict[str, tuple[Any, ...]]:
+        return {f"N={n}": (trainer, envs.make("coverage", N=n), {}) for n in range(2, 9)}
+
+    larger = Curriculum([envs.make("coverage", N=5)])
+    base = Experiment("coverage", None, 2_000_000, metrics, trials=at_every_size)
+    compare("transfer", dataclasses.replace(base, fit={"callbacks": [larger]}), attention=team)
+
+
+def other_peoples_envs() -> None:
+    def against_random(trainer: MultiAgentTrainer) -> dict[str, tuple[Any, ...]]:
+        sides = {"first": ("player_1", "player_2"), "second": ("player_2", "player_1")}
+        return {
+            f"moving {order}": (
+                MultiAgentTrainer({learner: trainer.policy(), other: "random"}),
+                functools.partial(Refereed, learner),
+                {},
+            )
+            for order, (learner, other) in sides.items()
+        }
+
+    game = functools.partial(Refereed, "player_1")
+    metrics = ("won", "lost")
+    base = Experiment(game, None, 400_000, metrics, fit={"num_envs": 32}, trials=against_random)
+    # Without a large entropy bonus, self-play settles on one drawn game and meets no blunders.
+    compare("tictactoe", base, ppo=PPO(share_parameters=True, entropy_weight=0.4))
+
+    foraging = "lbforaging:Foraging-8x8-2p-2f-coop-v3"
+    base = Experiment(foraging, None, 1_000_000, ("return",), normalize=True, fit={"num_envs": 32})
+    algorithm = PPO(actor=MLPActor((128, 128)), share_parameters=True, gamma=0.95)
+    base = dataclasses.replace(base, trials=greedy_and_sampled(foraging))
+    compare("foraging", base, ppo=algorithm)
+
+
+def combat() -> None:
+    for task, grenades in {"skirmish": False, "grenades": True}.items():
+        env = envs.make("skirmish", grenades=grenades)
+        base = Experiment(env, None, 600_000, ("win", "kills", "deaths"))
+        compare(task, base, maddpg=MADDPG(update_every=50))
+        compare(task, dataclasses.replace(base, steps=3_000_000), mappo=MAPPO())
+
+    @functools.cache
+    def prey() -> Policy:
+        trainer = MultiAgentTrainer(DDPG(update_every=50), seed=1)
+        trainer.fit("walled_tag", steps=400_000, verbose=0)
+        return trainer.policy()
+
+    hunters = {
+        "random": ("random", []),
+        "ddpg": (DDPG(update_every=50), []),
+        "maddpg": (MADDPG(update_every=50, critic_scope="team"), []),
+        "maddpg_priorities": (MADDPG(update_every=50, critic_scope="team"), [PrioritizedReplay()]),
+    }
+    for name, (algorithm, callbacks) in hunters.items():
+        EXPERIMENTS[f"walled_tag/{name}"] = Experiment(
+            "walled_tag",
+            lambda algorithm=algorithm: {"adversary_*": algorithm, "agent_*": prey()},
+            0 if name == "random" else 600_000,
+            ("touches", "return/adversary"),
+            fit={"callbacks": callbacks},
+        )
+
+
+for add in (
+    particle_worlds,
+    single_agents,
+    memory,
+    messages,
+    attention,
+    other_peoples_envs,
+    combat,
+):
+    add()
