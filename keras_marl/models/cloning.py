@@ -29,7 +29,8 @@ def _config_lacks_arguments(layer: keras.Layer) -> bool:
 def _clone_attributes(model: keras.Model) -> keras.Model:
     if model.built and type(model).build is not keras.Model.build:
         raise ValueError("What its `build` made cannot be told from what its arguments made.")
-    copy = type(model).__new__(type(model))
+    kind: Any = type(model)
+    copy = kind.__new__(kind)
     keras.Model.__init__(copy, name=model.name)
     copies: dict[int, Any] = {}
 
