@@ -3,7 +3,7 @@
 import click
 
 from keras_marl import __version__
-from keras_marl.cli import judging, listing, pictures, training
+from keras_marl.cli import judging, listing, pictures, sweep, training
 from keras_marl.cli.console import Commands
 
 
@@ -26,6 +26,7 @@ for _command in (
     pictures.play,
     pictures.analyze,
     judging.export,
+    sweep.sweep,
     listing.list_things,
 ):
     main.add_command(_command)

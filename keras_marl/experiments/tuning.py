@@ -1,0 +1,185 @@
+"""The trials of a sweep on Ray Tune: side by side, with the poor ones stopped early."""
+
+import contextlib
+import importlib
+import os
+import queue
+import signal
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import keras
+
+from keras_marl.experiments import sweeps
+from keras_marl.experiments.runs import Run
+from keras_marl.experiments.trials import Trial
+from keras_marl.rollout.remote import cluster
+
+tune: Any = importlib.import_module("ray.tune")  # after `cluster`, which says how to install it
+
+# The percentages of its length at which a trial must be in the better half so far to go on.
+_RUNGS = (25, 50)
+_VARIABLES = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # each run has its own logs
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # it would return as if the sweep were done
+}
+
+
+def run(sweep: sweeps.Sweep, address: bool | str, stop_early: bool) -> None:
+    trials = sweep.pending()
+    if any(trial.settings.get("ray") for trial in trials):
+        raise ValueError("Trials on Ray cannot use Ray themselves. Leave out the setting `ray`.")
+    if not trials:
+        return
+    sweep.folder.mkdir(parents=True, exist_ok=True)
+    cpus = 1 + max(trial.settings.get("workers", 0) for trial in trials)
+    available = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    follower, scheduler = _Follower(sweep, trials), None
+    if stop_early:
+        scheduler = tune.schedulers.ASHAScheduler(
+            "percent", "merit", "max", max_t=99, grace_period=_RUNGS[0], reduction_factor=2
+        )
+    space = {
+        "index": tune.grid_search(range(len(trials))),
+        "sweep": _Shared(sweep.folder.resolve(), trials),
+    }
+    try:
+        with (
+            cluster.connected(address, max(available, cpus)),
+            mock.patch.dict(os.environ, _VARIABLES),
+            tempfile.TemporaryDirectory(prefix=".tune", dir=sweep.folder.resolve()) as storage,
+        ):
+            tune.Tuner(
+                tune.with_resources(_Trainable, {"cpu": cpus}),
+                param_space=space,
+                # Reused, since loading TensorFlow takes longer than a short trial.
+                tune_config=tune.TuneConfig(scheduler=scheduler, reuse_actors=True),
+                run_config=tune.RunConfig(
+                    storage_path=storage,
+                    verbose=0,
+                    callbacks=[follower],
+                    checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                    # A trial whose process died goes on from its run's backup.
+                    failure_config=tune.FailureConfig(max_failures=2),
+                ),
+            ).fit()
+    finally:
+        follower.mark_stopped()
+
+
+class _Shared:
+    """What every trial is told, in an object that Tune does not look into."""
+
+    def __init__(self, folder: Path, trials: list[Trial]) -> None:
+        self.folder, self.trials, self.directory = folder, trials, os.getcwd()
+        self.path = [os.path.abspath(entry) for entry in sys.path]
+
+
+class _Reporter(keras.callbacks.Callback):
+    """Holds the fit at each rung until Tune has decided whether it goes on."""
+
+    def __init__(self, folder: Path, sign: int) -> None:
+        super().__init__()
+        self._folder, self._sign, self._percent = folder, sign, 0.0
+        self.results: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self.permits, self.ending = threading.Semaphore(0), False
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self.ending:
+            # As on Ctrl-C. Whether the run is to go on some day is for the sweep to say.
+            self.model._engine.signal = signal.SIGTERM
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        percent = 100 * epoch / self.params["epochs"]
+        passed = [rung for rung in _RUNGS if self._percent < rung <= percent]
+        self._percent = percent
+        if passed and not self.ending:
+            merit = sweeps.or_worst(self._sign * sweeps.score(Run(self._folder)))
+            # Finite, since the scheduler takes percentiles.
+            self.results.put({"percent": passed[-1], "merit": max(merit, -1e30)})
+            self.permits.acquire()
+        self.on_train_batch_end(0)
+
+
+class _Trainable(tune.Trainable):
+    """Not a function, which Tune would stop without waiting for it to save."""
+
+    def setup(self, config: dict[str, Any]) -> None:
+        shared: _Shared = config["sweep"]
+        trial = shared.trials[config["index"]]
+        with contextlib.suppress(OSError):
+            os.chdir(shared.directory)
+        sys.path += [entry for entry in shared.path if entry not in sys.path]
+        self._reporter = reporter = _Reporter(shared.folder / trial.name, sweeps.sign(trial))
+        self._thread = ThreadPoolExecutor(1)
+        self._training = self._thread.submit(_train, shared.folder, trial, reporter)
+        self._training.add_done_callback(lambda _: reporter.results.put(None))
+        self._waiting = False
+
+    def step(self) -> dict[str, Any]:
+        if self._waiting:
+            self._reporter.permits.release()
+        self._waiting = True
+        if result := self._reporter.results.get():
+            return result
+        error = self._training.exception()
+        return {
+            "done": True,
+            "ended": True,
+            "error": error and f"{error}",
+            "percent": 0,
+            "merit": 0,
+        }
+
+    def cleanup(self) -> None:
+        self._reporter.ending = True
+        self._reporter.permits.release()
+        self._thread.shutdown()
+
+    def reset_config(self, config: dict[str, Any]) -> bool:
+        self.cleanup()
+        self.setup(config)
+        return True
+
+    def save_checkpoint(self, folder: str) -> None:
+        """The run's own backup is all that there is to save."""
+
+
+def _train(folder: Path, trial: Trial, reporter: _Reporter) -> None:
+    if not folder.is_dir():
+        raise ValueError(f"A node cannot see '{folder}'. Choose a folder that all nodes share.")
+    sweeps.run_trial(folder, trial, callbacks=[reporter], verbose=0)
+
+
+class _Follower(tune.Callback):
+    def __init__(self, sweep: sweeps.Sweep, trials: list[Trial]) -> None:
+        self._sweep, self._trials = sweep, trials
+        self._stopped: dict[int, int] = {}
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        index, result = trial.config["index"], trial.last_result
+        if result.get("error"):
+            self._sweep.note_error(self._trials[index], RuntimeError(result["error"]))
+        elif result.get("ended"):
+            self._sweep.say(f"Finished {self._trials[index].name}")
+        else:
+            self._stopped[index] = result["percent"]
+            self._sweep.say(f"Stopped {self._trials[index].name} at {result['percent']}%")
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        error = RuntimeError(str(trial.get_error() or "its process died"))
+        self._sweep.note_error(self._trials[trial.config["index"]], error)
+
+    def mark_stopped(self) -> None:
+        """Only at the end, when every trial has saved."""
+        for index, percent in self._stopped.items():
+            trial = self._trials[index]
+            reason = f"it was in the worse half of the sweep's trials at {percent}% of its length"
+            Run(self._sweep.folder / trial.name).write_record(
+                state="stopped", reason=reason, trial=trial.settings
+            )
