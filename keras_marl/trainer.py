@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -15,6 +15,7 @@ from keras_marl.models.network import Network, register
 from keras_marl.policy import Policy
 from keras_marl.saving import networks, sources
 from keras_marl.training import checkpoints, config, evaluation, fitting, stock_callbacks, summary
+from keras_marl.training.by_agent import ByAgent
 from keras_marl.training.engine import Engine
 from keras_marl.training.epochs import Plan
 from keras_marl.training.loop import Fit
@@ -62,12 +63,12 @@ class MultiAgentTrainer(keras.Model):
     @property
     def actors(self) -> Mapping[str, Network]:
         """Each learning agent's actor, by name."""
-        return _ByAgent(self._engine, "actor")
+        return ByAgent(self._engine, "actor")
 
     @property
     def critics(self) -> Mapping[str, Network]:
         """Each learning agent's critic, by name. The DQN family has none."""
-        return _ByAgent(self._engine, "critic")
+        return ByAgent(self._engine, "critic")
 
     def build(self, env: Any) -> None:
         """Creates every weight and optimizer slot from the env's spaces."""
@@ -316,23 +317,3 @@ class MultiAgentTrainer(keras.Model):
         )
 
     __call__ = call = predict
-
-
-class _ByAgent(Mapping[str, Network]):
-    """Not a dict, which Keras would walk when it saves the trainer."""
-
-    def __init__(self, engine: Engine, role: str) -> None:
-        self._engine, self._role = engine, role
-
-    def __getitem__(self, agent: str) -> Network:
-        networks = self._engine.roster.networks(self._role)
-        if agent not in networks:
-            having = ", ".join(networks) or "none"
-            raise KeyError(f"{agent!r} has no {self._role}. The agents that have one: {having}.")
-        return networks[agent]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._engine.roster.networks(self._role))
-
-    def __len__(self) -> int:
-        return len(self._engine.roster.networks(self._role))

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_marl.models import cloning
 from keras_marl.models.network import Network, Signature
 from keras_marl.saving import archive, atomic, keras2, settings
 
@@ -100,6 +101,12 @@ def load_weights(network: Network, filepath: Any) -> None:
 
 def save_model(model: keras.Model, filepath: Any, overwrite: bool = True) -> None:
     """Keras's own `.keras` file, written atomically."""
+    for name in sorted(_unconfigured(model)):
+        warnings.warn(
+            f"{name} has no `get_config`, so this file will load only if its arguments are the "
+            "defaults. Give it one that returns them.",
+            stacklevel=3,
+        )
     with atomic.replacing(destination(filepath, ".keras", overwrite)) as temporary:
         keras.saving.save_model(model, temporary)
 
@@ -114,6 +121,12 @@ def destination(filepath: Any, suffix: str, overwrite: bool) -> Path:
     if not overwrite and path.exists():
         raise FileExistsError(f"'{filepath}' exists. Choose another name, or `overwrite=True`.")
     return path
+
+
+def _unconfigured(layer: keras.Layer) -> set[str]:
+    """The classes of users' models whose arguments Keras would not record."""
+    found = {type(layer).__name__} if cloning._config_lacks_arguments(layer) else set()
+    return found.union(*map(_unconfigured, getattr(layer, "layers", ())))
 
 
 def _other_sizes(network: Network, saved: Signature) -> list[str]:

@@ -24,7 +24,8 @@ class Source(NamedTuple):
         return next(team for team in self.contents["teams"] if self.agent in team["agents"])
 
     @property
-    def index(self) -> int:
+    def place(self) -> int:
+        """Its index in the saved env."""
         return self.contents["env"]["agents"].index(self.agent)
 
     @property

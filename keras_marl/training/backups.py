@@ -105,7 +105,8 @@ class Backups:
         learners, found = list(roster.learners.values()), sources.of(saved["weights"])
         try:
             assignments = matching.match(roster, learners, found, actors_only=False)
-            running = saved["running"] and _fill(_running(fit, iteration), saved["running"])
+            running = saved["running"] and _running(fit, iteration)  # none on Ray
+            running = running and _fill(running, saved["running"])
         except ValueError as error:
             self._refuse([str(error)])
 
@@ -189,7 +190,7 @@ def _running(fit: Fit, iteration: Iteration) -> Any:
 
 def _fill(record: Any, arrays: list[np.ndarray]) -> Any:
     leaves, structure = optree.tree_flatten(record)
-    shapes = [[np.shape(array) for array in listed] for listed in (arrays, leaves)]
-    for difference in settings.differences(*shapes, "the shapes of the env's state"):
+    saved, present = [[np.shape(array) for array in listed] for listed in (arrays, leaves)]
+    for difference in settings.differences(saved, present, "the shapes of the env's state"):
         raise ValueError(difference)
     return structure.unflatten(arrays)

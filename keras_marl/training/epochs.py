@@ -66,6 +66,9 @@ class EpochLog:
         statistics: By team, the names of what its updates report.
     """
 
+    _episodes: dict[str, list[np.ndarray]]
+    _sums: dict[str, Counter[str]]
+
     def __init__(self, statistics: Mapping[str, tuple[str, ...]]) -> None:
         self._statistics = statistics
         self._latest: Logs = {}
@@ -103,9 +106,9 @@ class EpochLog:
             self._keys = list(dict.fromkeys([*self._latest, "loss", *losses]))
         late = self._latest.keys() - self._keys - self._ignored
         self._ignored |= late
-        if late := sorted(name for name in late if "return/" not in name):
+        if metrics := sorted(name for name in late if "return/" not in name):
             warnings.warn(
-                f"The env first reported {late} after the first epoch, so they are not logged. "
+                f"The env first reported {metrics} after the first epoch, so they are not logged. "
                 "Name them in a `metrics` dict on the env, as in `{'success': 'last'}`.",
                 stacklevel=2,
             )
@@ -138,6 +141,6 @@ class EpochLog:
         }
 
     def _reset(self) -> None:
-        self._episodes: dict[str, list[np.ndarray]] = {}
-        self._sums: dict[str, Counter[str]] = {team: Counter() for team in self._statistics}
+        self._episodes = {}
+        self._sums = {team: Counter() for team in self._statistics}
         self._steps, self._reward, self._seconds = 0, 0.0, 0.0

@@ -49,6 +49,7 @@ def run(
     model._initial_epoch = None
     logs = fit.run(model, hooks)
     if engine.signal:
+        model.stop_training = True
         # Keras's own would take the fit for finished, and delete its backup.
         stock = keras.callbacks.BackupAndRestore
         hooks.callbacks = [callback for callback in listed if not isinstance(callback, stock)]

@@ -198,8 +198,8 @@ class Fit:
                 stacklevel=2,
             )
         room = plan.total - self.position if plan.unit == "episodes" else math.inf
-        episodes = counters.episodes + min(len(self.finished.ends), room)
-        return logs | self._totals() | {"episodes": float(episodes)}
+        counted = counters.episodes + min(len(self.finished.ends), room)
+        return logs | self._totals() | {"episodes": float(counted)}
 
     def prepare(self) -> Iteration:
         """The iteration for the present env and priorities, with episodes under way."""

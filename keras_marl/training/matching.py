@@ -75,7 +75,7 @@ def match(
 
 def _check_agent(learner: Learner, agent: str, source: Source, actors_only: bool) -> None:
     space = learner.spec.actions[learner.spec.agents.index(agent)].space
-    saved = source.contents["env"]["actions"][source.index]
+    saved = source.contents["env"]["actions"][source.place]
     if saved != space_to_config(space):
         raise ValueError(
             f"the action space of {agent!r} is {space_from_config(saved)} in the file and "
@@ -187,7 +187,7 @@ def _normalizer(
     for agent, source in loaded.items():
         for array, saved in zip(arrays, source.contents["normalizer"]["observations"]):
             size = min(array.shape[1], saved.shape[1])
-            array[spec.agents.index(agent), :size] = saved[source.index, :size]
+            array[spec.agents.index(agent), :size] = saved[source.place, :size]
     assignments = networks.pair(moments.weights, arrays, "the normalizer")
     state = roster.normalizer.state
     if whole and state is not None and "state" in roster.reads:

@@ -8,7 +8,6 @@ from typing import Any
 import keras
 
 from keras_marl.callbacks.monitors import direction
-from keras_marl.callbacks.monitors import direction_of as direction_of
 
 
 class Optimizers:

@@ -210,7 +210,8 @@ def test_a_signal_finishes_the_iteration_saves_and_stops(finished, tmp_path, cap
     if handler not in (signal.SIG_DFL, signal.default_int_handler):
         pytest.skip("this process was told to handle the signal otherwise")
     trainer = run(tmp_path, Crash(2, number), WeightSaver(tmp_path), every=1000)
-    assert trainer._engine.counters.iterations == 2 and (tmp_path / "0_weights.h5").exists()
+    assert trainer._engine.counters.iterations == 2 and trainer.stop_training
+    assert (tmp_path / "0_weights.h5").exists()
     assert number.name in capsys.readouterr().err and signal.getsignal(number) == handler
     # A new trainer, or in a notebook the same one, completes the total.
     resumed = run(tmp_path, trainer=trainer if number == signal.SIGINT else None)
