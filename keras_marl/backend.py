@@ -37,11 +37,14 @@ class Compiled:
     def __call__(self, *arguments: Any) -> Any:
         leaves, structure = optree.tree_flatten(arguments)
         signature: tuple[Any, ...] = (structure, *(tuple(leaf.shape) for leaf in leaves))
-        tensors = [leaf if tf.is_tensor(leaf) else tf.constant(leaf) for leaf in leaves]
+        tensors = [leaf if _is_tensor(leaf) else tf.constant(leaf) for leaf in leaves]
         if signature not in self._programs:
             self._programs[signature] = self._trace(structure, tensors)
         program, result_structure = self._programs[signature]
-        return optree.tree_unflatten(result_structure, program(*tensors))
+        # The public call binds and checks the arguments again, which takes longer than acting.
+        direct = getattr(program, "_call_flat", None)
+        results = direct(tensors, program.captured_inputs) if direct else program(*tensors)
+        return optree.tree_unflatten(result_structure, results)
 
     def _trace(self, structure: Any, tensors: list[Tensor]) -> tuple[Any, Any]:
         result_structures = []
@@ -63,7 +66,12 @@ def compile(function: Callable[..., Any]) -> Compiled:
 
 
 def to_numpy(record: Any) -> Any:
-    return tree_map(lambda leaf: leaf.numpy() if tf.is_tensor(leaf) else leaf, record)
+    return tree_map(lambda leaf: leaf.numpy() if _is_tensor(leaf) else leaf, record)
+
+
+def _is_tensor(leaf: Any) -> bool:
+    """`tf.is_tensor` is slow to say no."""
+    return not isinstance(leaf, np.ndarray | np.generic) and tf.is_tensor(leaf)
 
 
 def shapes_of(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -44,12 +44,14 @@ def connected(address: bool | str, cpus: int) -> Iterator[None]:
             )
         yield
         return
-    earlier, started = set(psutil.Process().children()), []
     try:
-        try:
-            _initialize(address, cpus)
-        finally:
-            started = [child for child in psutil.Process().children() if child not in earlier]
+        started = _start(address, cpus)
+    except Exception as error:
+        # On a busy machine Ray's parts give up waiting for each other after 15 seconds.
+        if address is not True or "timed out" not in str(error):
+            raise
+        started = _start(address, cpus)
+    try:
         yield
     finally:
         _shut_down(started)
@@ -87,6 +89,21 @@ def node_options(cpus: int) -> dict[str, Any]:
         "object_store_memory": _OBJECT_STORE_BYTES,
         "include_dashboard": False,
     }
+
+
+def _start(address: bool | str, cpus: int) -> list[psutil.Process]:
+    """The processes that Ray has started. If it fails, none is left."""
+    earlier = set(psutil.Process().children())
+
+    def started() -> list[psutil.Process]:
+        return [child for child in psutil.Process().children() if child not in earlier]
+
+    try:
+        _initialize(address, cpus)
+    except BaseException:
+        _shut_down(started())
+        raise
+    return started()
 
 
 def _initialize(address: bool | str, cpus: int) -> None:
