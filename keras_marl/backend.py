@@ -35,7 +35,8 @@ class Compiled:
         return [program.graph for program, _ in self._programs.values()]
 
     def __call__(self, *arguments: Any) -> Any:
-        leaves, structure = optree.tree_flatten(arguments)
+        record: Any = arguments
+        leaves, structure = optree.tree_flatten(record)
         signature: tuple[Any, ...] = (structure, *(tuple(leaf.shape) for leaf in leaves))
         tensors = [leaf if _is_tensor(leaf) else tf.constant(leaf) for leaf in leaves]
         if signature not in self._programs:
@@ -88,14 +89,22 @@ def shapes_of(function: Callable[..., Any], *arguments: Any) -> Any:
     return optree.tree_unflatten(structures[-1], zeros)
 
 
-def repeat(count: Any, body: Callable[[Tensor, Any], Any], carry: Any) -> Any:
-    """`carry = body(index, carry)`, `count` times; `count` may be a tensor. No gradients."""
+def repeat(
+    count: Any,
+    body: Callable[[Tensor, Any], Any],
+    carry: Any,
+    proceed: Callable[[Any], Tensor] = lambda carry: True,
+) -> Any:
+    """`carry = body(index, carry)`, `count` times or while `proceed(carry)`. No gradients."""
     leaves, structure = optree.tree_flatten(carry)
 
     def step(index: Tensor, *leaves: Tensor) -> list[Tensor]:
         return [index + 1, *structure.flatten_up_to(body(index, structure.unflatten(leaves)))]
 
-    _, *leaves = tf.while_loop(lambda index, *_: index < count, step, [tf.constant(0), *leaves])
+    def running(index: Tensor, *leaves: Tensor) -> Tensor:
+        return tf.logical_and(index < count, proceed(structure.unflatten(leaves)))
+
+    _, *leaves = tf.while_loop(running, step, [tf.constant(0), *leaves])
     return structure.unflatten(leaves)
 
 

@@ -25,6 +25,7 @@ class PPO(Algorithm):
         clip_ratio: How far the probability of an action may move on one rollout, or `False` for
             the plain policy gradient.
         clip_value: How far a value may move on one rollout, or `False`.
+        max_kl: The divergence from the acting policy that ends a rollout's updates, or `False`.
         entropy_weight: The weight of the entropy bonus.
         normalize_returns: Whether critics learn returns in units of their running deviation.
         normalize_advantages: Whether each rollout's advantages are standardised.
@@ -49,6 +50,7 @@ class PPO(Algorithm):
     gae_lambda: Any = setting(checks.number, 0, 1)
     clip_ratio: Any = setting(limit)
     clip_value: Any = setting(limit)
+    max_kl: Any = setting(limit)
     entropy_weight: Any = setting(checks.number)
     normalize_returns: Any = setting(checks.flag)
     normalize_advantages: Any = setting(checks.flag)
@@ -70,6 +72,7 @@ class PPO(Algorithm):
             "gae_lambda": 0.95,
             "clip_ratio": 0.2,
             "clip_value": 0.2,
+            "max_kl": 0.02 if alone else False,
             "entropy_weight": 0.01,
             "normalize_returns": True,
             "normalize_advantages": True,
@@ -100,6 +103,7 @@ class A2C(PPO):
             "gae_lambda": 1.0,
             "clip_ratio": False,
             "clip_value": False,
+            "max_kl": False,
         }
 
 

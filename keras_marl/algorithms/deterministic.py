@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_marl import backend, checks
 from keras_marl.algorithms.critic_inputs import CriticInputs
-from keras_marl.algorithms.learner import Lesson, Statistics
+from keras_marl.algorithms.learner import GRADIENT_NORMS, Lesson, Statistics
 from keras_marl.algorithms.off_policy import Batch, OffPolicy, ReplayLearner
 from keras_marl.algorithms.returns import one_step_targets
 from keras_marl.algorithms.settings import rate, setting, template
@@ -33,8 +33,7 @@ class Sample(NamedTuple):
 
 
 class DeterministicLearner(ReplayLearner):
-    statistics = ("critic_loss", "actor_loss", "q_value", "target_q_value")
-    statistics += ("critic_gradient_norm", "actor_gradient_norm")
+    statistics = ("critic_loss", "actor_loss", "q_value", "target_q_value", *GRADIENT_NORMS)
 
     def set_up(self) -> None:
         super().set_up()

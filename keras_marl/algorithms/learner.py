@@ -23,6 +23,7 @@ from keras_marl.tensors import pick
 from keras_marl.types import EnvSpec, Record, Tensor, Trajectory, View
 
 Statistics = dict[str, Tensor]
+GRADIENT_NORMS = ("actor_gradient_norm", "critic_gradient_norm")
 
 
 @dataclasses.dataclass
@@ -232,14 +233,19 @@ class Learner:
         return extra, *mean_norms
 
     def repeat(self, count: Tensor, update: Callable[[Tensor], Statistics]) -> Statistics:
-        """Runs `update(index)` `count` times, and sums what it reports."""
+        """Runs `update(index)` `count` times or until it has `overshot`, and sums its reports."""
 
-        def add(index: Tensor, sums: Statistics) -> Statistics:
+        def add(index: Tensor, state: tuple[Statistics, Tensor]) -> tuple[Statistics, Tensor]:
             reported = {"updates": 1.0, **update(index)}
-            return {name: sums[name] + reported[name] for name in sums}
+            sums = {name: total + reported[name] for name, total in state[0].items()}
+            return sums, ops.convert_to_tensor(self.overshot(reported))
 
         zeros = {name: ops.zeros(()) for name in ("updates", "loss", *self.statistics)}
-        return backend.repeat(count, add, zeros)
+        return backend.repeat(count, add, (zeros, ops.zeros((), "bool")), lambda s: ~s[1])[0]
+
+    def overshot(self, sums: Statistics) -> Any:
+        """Whether updates with these statistics must be the last on their data."""
+        return False
 
     def own(self, values: Tensor) -> Tensor:
         """The team's part of `[time, env, agent, ...]`."""

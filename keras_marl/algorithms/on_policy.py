@@ -8,7 +8,7 @@ from keras import ops
 from keras_marl import backend
 from keras_marl.algorithms import returns
 from keras_marl.algorithms.critic_inputs import CriticInputs
-from keras_marl.algorithms.learner import Learner, Lesson, Statistics
+from keras_marl.algorithms.learner import GRADIENT_NORMS, Learner, Lesson, Statistics
 from keras_marl.communication.graph import team_view
 from keras_marl.models.normalizer import Moments
 from keras_marl.players import Lineup
@@ -37,8 +37,14 @@ class Targets(NamedTuple):
 
 
 class ActorCriticLearner(Learner):
-    statistics = ("actor_loss", "critic_loss", "value", "entropy", "approximate_kl")
-    statistics += ("actor_gradient_norm", "critic_gradient_norm")
+    statistics = (
+        "actor_loss",
+        "critic_loss",
+        "value",
+        "entropy",
+        "approximate_kl",
+        *GRADIENT_NORMS,
+    )
 
     def actor_head(self, member: int) -> str:
         return "policy" if self.spec.actions[member].discrete else "gaussian"
@@ -66,9 +72,8 @@ class ActorCriticLearner(Learner):
         self.make_optimizer("actor", settings.learning_rate, "actor", "messages")
         self.make_optimizer("critic", settings.critic_learning_rate, "critic")
         self._lag = self.policy.link.lag if self.policy.link else 0
-        self._membership = np.eye(len(self.groups), dtype="float32")[
-            self.group_of
-        ]  # [agent, group]
+        # [agent, group]
+        self._membership = np.eye(len(self.groups), dtype="float32")[self.group_of]
 
     @property
     def reads(self) -> set[str]:
@@ -76,6 +81,11 @@ class ActorCriticLearner(Learner):
 
     def exploration(self) -> Exploration:
         return Exploration("sample")
+
+    def overshot(self, sums: Statistics) -> Any:
+        # Where a task is solved, advantages vanish and clipping no longer holds the policy back.
+        limit = self.settings.max_kl
+        return sums["approximate_kl"] > limit * sums["updates"] if limit else False
 
     def default_rollout_length(self, num_envs: int) -> int:
         return max(self.settings.rollout_steps // num_envs, self.settings.shortest_rollout)

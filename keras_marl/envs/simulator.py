@@ -207,7 +207,8 @@ class SteppedSimulator:
     def raw(self, index: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """One env's observations and infos by agent, for the agents that are to act."""
         view = tree_map(lambda values: values[index], backend.to_numpy(self.simulation.view))
-        observations, infos = {}, {}
+        observations: dict[str, Any] = {}
+        infos: dict[str, Any] = {}
         for member in np.flatnonzero(view.alive):
             agent, layout = self.spec.agents[member], self.spec.observations[member]
             observations[agent] = layout.unflatten(view.observations[member])
