@@ -4,10 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, Self
 
-import numpy as np
-import optree
-
-from keras_marl.envs import adapters
+from keras_marl.envs import adapters, options
 from keras_marl.envs.adapters.driver import layers
 from keras_marl.envs.base import CompiledEnv
 from keras_marl.envs.simulator import Simulator, SteppedSimulator
@@ -39,9 +36,9 @@ class Arena:
         self.simulator: Simulator | None = None
         self._envs: Any = None
         self.workers: Any = None  # what steps it in other processes, if anything does
+        opened: Simulator | adapters.PythonEnvs
         if isinstance(self.source, CompiledEnv):
-            key = (self.source, max_episode_length, _options(self.source))
-            self.simulator = opened = simulators.get(key, lambda: Simulator(*key[:2]))
+            self.simulator = opened = _simulator(self.source, max_episode_length, simulators)
         else:
             self._envs = opened = adapters.open_envs(self.source, 1, max_episode_length)
         self.spec, self.metrics = opened.spec, opened.metrics
@@ -101,9 +98,9 @@ class Arena:
         return SteppedCollector(lineup, num_envs, length, reads, learn)
 
 
-def _options(env: CompiledEnv) -> list[bytes]:
-    """The numbers and words that an env holds. Compiling fixes them, so a change needs another."""
-    plain = int | float | str | np.generic | np.ndarray
-    attributes: Any = vars(env)
-    values: list[Any] = optree.tree_leaves(attributes)
-    return [np.asarray(value).tobytes() for value in values if isinstance(value, plain)]
+def _simulator(env: CompiledEnv, limit: int | None, simulators: Cache) -> Simulator:
+    """That of an earlier env which is alike, if there is one, so that nothing compiles again."""
+    earlier = (simulator.env for _, simulator in simulators.entries)
+    known = next((other for other in earlier if options.are_alike(env, other)), env)
+    key = (id(known), limit, options.fingerprint(known))
+    return simulators.get(key, lambda: Simulator(known, limit))

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_marl.envs import options
 from keras_marl.envs.base import CompiledEnv
 from keras_marl.models.network import Network
 
@@ -33,9 +34,10 @@ def of_env(source: Any) -> Any:
         return source if isinstance(source, str) else "a Python env"
     if dataclasses.is_dataclass(source):
         return outline(source)
-    plain = bool | int | float | str | tuple | list | None
-    options = {k: v for k, v in vars(source).items() if isinstance(v, plain) and k[0] != "_"}
-    return {"class": type(source).__name__, **outline(options)}
+    plain = int | float | str | tuple | list | dict | np.generic | np.ndarray | None
+    own = options.attributes(source)
+    shown = {name: x for name, x in own.items() if isinstance(x, plain) and name[0] != "_"}
+    return {"class": type(source).__name__, **outline(shown)}
 
 
 def differences(saved: Any, present: Any, name: str = "") -> Iterator[str]:
