@@ -4,6 +4,10 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+import wrapt
+
+from keras_marl.saving import registration
+
 __version__ = "0.1.0"
 __all__ = ["MultiAgentTrainer", "Policy", "__version__", "load_policy"]
 
@@ -32,3 +36,5 @@ def __dir__() -> list[str]:
 # `keras.saving.load_model` finds only registered classes, and with Keras loaded they cost little.
 if "keras" in sys.modules:
     importlib.import_module(f"{__name__}.trainer")
+else:
+    wrapt.register_post_import_hook(registration.add_stand_ins, "keras")

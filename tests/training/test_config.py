@@ -9,9 +9,10 @@ import keras
 import numpy as np
 import pytest
 
-from keras_marl import MultiAgentTrainer, algorithms, envs
+from keras_marl import MultiAgentTrainer, algorithms, envs, models
 from keras_marl.communication import Channel
 from keras_marl.models import Actor, AttentionActor, Critic, LSTMActor, MessageHead, MLPActor
+from keras_marl.saving import registration
 from tests.tiny import Coins, algorithm, built, same, scrambled, state
 
 SEEN = {"agent_0": np.array([0.5, -1, 0], "float32"), "agent_1": np.array([-1, 0, 1], "float32")}
@@ -153,8 +154,17 @@ def test_summary_lists_teams_networks_and_sizes(capsys):
 
 
 @pytest.mark.slow
-def test_importing_the_package_after_keras_registers_its_classes(tmp_path):
-    built("DQN").save(tmp_path / "a.keras")
-    code = "import keras, keras_marl; print(list(keras.saving.load_model('a.keras').actors))"
+@pytest.mark.parametrize("imports", ["keras, keras_marl", "keras_marl, keras"])
+def test_models_load_in_any_order_of_imports(tmp_path, imports):
+    (trainer := built("DQN")).save(tmp_path / "a.keras")
+    trainer.actors["agent_0"].save(tmp_path / "b.keras")
+    code = f"""import {imports}
+actor, trainer = map(keras.saving.load_model, ("b.keras", "a.keras"))
+assert all((x == y).all() for x, y in zip(actor.get_weights(), trainer.get_weights()))
+print(type(actor).__name__, list(trainer.actors))"""
     output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
-    assert "['agent_0', 'agent_1']" in output
+    assert "MLPActor ['agent_0', 'agent_1']" in output
+
+
+def test_every_model_has_a_stand_in():
+    assert set(registration.MODELS) == {"MultiAgentTrainer", *models.__all__}
