@@ -5,13 +5,15 @@ import difflib
 import os
 import sys
 import tempfile
+import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import click
 
-_USERS_ERRORS = (ValueError, TypeError, OSError, ImportError, MemoryError)
+_USERS_ERRORS = (ValueError, TypeError, OSError, MemoryError)
+_ENV_METHODS = ("reset", "step", "observe")
 
 
 class Commands(click.Group):
@@ -37,8 +39,7 @@ class Commands(click.Group):
         except BrokenPipeError:
             raise
         except Exception as error:
-            # Such as an env's missing package; told by name, so that `--help` imports nothing.
-            if not isinstance(error, _USERS_ERRORS) and type(error).__module__ != "gymnasium.error":
+            if not _is_a_mistake(error):
                 raise
             bare = isinstance(error, OSError) and not error.filename and error.strerror
             raise click.ClickException(bare or str(error)) from None
@@ -77,6 +78,18 @@ def estimate_text(estimate: Mapping[str, float | None] | None) -> str:
     places = 2 if max(abs(x or 0) for x in estimate.values()) >= 10 else 3
     mean, low, high = (x if x is None else f"{x:z,.{places}f}" for x in estimate.values())
     return f"{mean}" if low is None else f"{mean} [{low}, {high}]"
+
+
+def _is_a_mistake(error: Exception) -> bool:
+    """Whether its message is enough. A fault in a running env needs its traceback."""
+    # Such as an env's missing package; told by name, so that `--help` imports nothing.
+    if isinstance(error, ImportError) or type(error).__module__ == "gymnasium.error":
+        return True
+    return isinstance(error, _USERS_ERRORS) and not any(
+        frame.f_code.co_name in _ENV_METHODS
+        and not frame.f_globals.get("__name__", "").startswith("keras_marl.")
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
 
 
 @contextlib.contextmanager

@@ -67,7 +67,8 @@ def _runs(folder: Path) -> Iterator[list[str]]:
     from keras_marl.experiments.settings import algorithm_names
 
     yield ["RUN", "ENV", "ALGORITHM", "SEED", "STATE", "DONE", "RETURN"]
-    for record in sorted([*folder.glob(RECORD), *folder.glob(f"*/{RECORD}")]):
+    # Two levels down, since runs that belong together are often kept in a folder of their own.
+    for record in sorted(x for depth in range(3) for x in folder.glob("*/" * depth + RECORD)):
         try:
             run = Run(record.parent)
             settings, latest = run.settings, run.metrics().get("return", [math.nan])[-1]

@@ -36,7 +36,7 @@ def python(*arguments):
 
 
 def test_help_and_reading_runs_load_no_tensorflow():
-    logged_run(Path("runs", "a"), [1.5])
+    logged_run(Path("runs", "group", "a"), [1.5])
     script = """
 import sys
 from keras_marl.cli import main
@@ -75,6 +75,18 @@ def test_a_mistake_gets_a_remedy_and_leaves_nothing(line, nearest):
     assert result.exit_code != 0
     assert nearest in result.output.partition("Error:")[2]
     assert not list(Path().iterdir())
+
+
+def test_an_env_that_raises_keeps_its_traceback():
+    Path("faulty_env.py").write_text(
+        "from tests.tiny import Counting\n"
+        "class Faulty(Counting):\n"
+        "    def reset(self, seed=None, options=None):\n"
+        "        return int('two')\n"
+    )
+    with pytest.raises(ValueError, match="two") as raised:
+        command("train --env faulty_env:Faulty")
+    assert raised.traceback[-1].name == "reset"
 
 
 def test_options_override_a_config_file(monkeypatch):
