@@ -56,7 +56,7 @@ def sweep(
     if not (out := out or named):
         raise click.UsageError("Name the sweep's folder with --out.")
     planned = trials.plan(base, trials.read_space(vary), seeds, samples)
-    running = sweeps.Sweep(out, planned, lambda text: quiet or click.echo(text))
+    running = sweeps.Sweep(out, planned, (lambda text: None) if quiet else click.echo)
     if ended := len(planned) - len(running.pending()):
         running.say(f"Skipping {ended} of {len(planned)} trials, which have ended.")
     try:

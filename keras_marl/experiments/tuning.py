@@ -25,6 +25,7 @@ tune: Any = importlib.import_module("ray.tune")  # after `cluster`, which says h
 # The percentages of its length at which a trial must be in the better half so far to go on.
 _RUNGS = (25, 50)
 _VARIABLES = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints a banner at any verbosity
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # each run has its own logs
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # it would return as if the sweep were done
 }
@@ -68,6 +69,8 @@ def run(sweep: sweeps.Sweep, address: bool | str, stop_early: bool) -> None:
                     failure_config=tune.FailureConfig(max_failures=2),
                 ),
             ).fit()
+    except KeyboardInterrupt:
+        raise sweeps.Interrupted(signal.SIGINT) from None
     finally:
         follower.mark_stopped()
 
@@ -176,10 +179,9 @@ class _Follower(tune.Callback):
         self._sweep.note_error(self._trials[trial.config["index"]], error)
 
     def mark_stopped(self) -> None:
-        """Only at the end, when every trial has saved."""
+        """At the end. One that Ctrl-C has kept from saving stays unfinished."""
         for index, percent in self._stopped.items():
             trial = self._trials[index]
             reason = f"it was in the worse half of the sweep's trials at {percent}% of its length"
-            Run(self._sweep.folder / trial.name).write_record(
-                state="stopped", reason=reason, trial=trial.settings
-            )
+            if (run := Run(self._sweep.folder / trial.name)).record["state"] == "interrupted":
+                run.write_record(state="stopped", reason=reason)

@@ -56,7 +56,7 @@ def test_tune_stops_the_poor_trial_and_leaves_ordinary_runs(monkeypatch, tmp_pat
     monkeypatch.setattr(os, "cpu_count", lambda: 1)
     line = f"{SHORT} --episodes 8 --seeds 1 --vary max_episode_length=4,2 --ray --stop-early"
     output = command(line)
-    assert "Stopped max_episode_length=2,seed=0 at 25%" in output
+    assert "Stopped max_episode_length=2,seed=0 at 25%" in output and "Trainable" not in output
     assert states() == ["finished", "stopped"]
     poor, good = find_runs("all")
     assert (poor.progress(), good.progress()) == (2, 8)

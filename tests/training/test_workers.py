@@ -1,5 +1,6 @@
 import os
 import signal
+import types
 
 import keras
 import numpy as np
@@ -9,7 +10,9 @@ from keras_marl import MultiAgentTrainer
 from keras_marl.callbacks import Callback, Curriculum, WeightSaver
 from keras_marl.rollout.collector import Report
 from keras_marl.rollout.ledger import Ledger
+from keras_marl.rollout.turns import Turns
 from keras_marl.training import iteration
+from keras_marl.types import Trajectory, View
 from tests import tiny
 from tests.rollout.workers.envs import Dice, Fragile, die, divide, processes, survivors
 
@@ -69,6 +72,19 @@ def test_the_ledger_forgets_what_came_before_a_loss():
     done, lost = (np.arange(3)[:, None] == row for row in (2, 0))
     logs = ledger.add(Report(column[..., None], column > 0, done, {"hits": column}, lost)).logs
     assert logs == {"return": [3], "episode_length": [3], "hits": [3]}
+
+
+def test_a_move_in_a_lost_turn_based_episode_never_becomes_a_transition():
+    def move(agent):
+        """In two envs, one of two agents moves and the other is next."""
+        moving, zeros = np.eye(2, dtype=bool)[[agent, agent]], np.zeros((2, 2, 1))
+        now, following = (View(zeros, alive, alive) for alive in (moving, ~moving))
+        return Trajectory(now, zeros, zeros[..., 0], moving & False, moving & False, following, ())
+
+    turns = Turns(types.SimpleNamespace(players=[]))
+    turns.join(move(0))
+    turns.drop(np.array([True, False]))
+    assert turns.join(move(1)).acted[:, 0].tolist() == [False, True]
 
 
 def test_a_worker_that_keeps_failing_stops_the_fit_with_its_traceback():
