@@ -104,7 +104,11 @@ def train(
         if fit["end"] > fit["start"]:
             arguments[run.unit] = fit["end"] - fit["start"]
             listed = [*callbacks, keeper, *_callbacks(path, full)]
-            trainer.fit(env, **arguments, callbacks=listed, verbose=verbose)
+            try:
+                trainer.fit(env, **arguments, callbacks=listed, verbose=verbose)
+            except (KeyboardInterrupt, SystemExit):
+                if not trainer._engine.signal:
+                    raise
         if signal := trainer._engine.signal:
             run.write_record(state="interrupted", reason=signal.name)
         else:

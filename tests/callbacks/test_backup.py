@@ -209,7 +209,10 @@ def test_a_signal_finishes_the_iteration_saves_and_stops(finished, tmp_path, cap
     handler = signal.getsignal(number)
     if handler not in (signal.SIG_DFL, signal.default_int_handler):
         pytest.skip("this process was told to handle the signal otherwise")
-    trainer = run(tmp_path, Crash(2, number), WeightSaver(tmp_path), every=1000)
+    crash = Crash(2, number)
+    with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else SystemExit):
+        run(tmp_path, crash, WeightSaver(tmp_path), every=1000)
+    trainer = crash.model
     assert trainer._engine.counters.iterations == 2 and trainer.stop_training
     assert (tmp_path / "0_weights.h5").exists()
     assert number.name in capsys.readouterr().err and signal.getsignal(number) == handler
@@ -234,7 +237,8 @@ def test_a_second_ctrl_c_or_one_with_nothing_to_save_interrupts(keyboard, tmp_pa
 
 def test_a_signal_does_not_make_keras_delete_its_backup(keyboard, tmp_path):
     stock = keras.callbacks.BackupAndRestore(tmp_path / "stock", save_freq=1)
-    run(None, stock, WeightSaver(tmp_path), Crash(1, signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        run(None, stock, WeightSaver(tmp_path), Crash(1, signal.SIGINT))
     assert (tmp_path / "stock" / "latest.weights.h5").exists()
 
 

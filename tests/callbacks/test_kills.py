@@ -37,7 +37,8 @@ def test_a_killed_run_ends_as_one_left_alone(tmp_path, family, points):
     alone, killed = tmp_path / "alone", tmp_path / "killed"
     trainer = killed_run.main(family, alone)
     for point, iteration in zip(points, (7, 15, 20)):
-        assert start(family, killed, point, iteration) == -signal.SIGKILL * (point != "sigterm")
+        status = 128 + signal.SIGTERM if point == "sigterm" else -signal.SIGKILL
+        assert start(family, killed, point, iteration) == status
         assert len(list((killed / "backup").iterdir())) == 1 + (point == "save")
     killed_run.main(family, killed, trainer=scrambled(trainer))  # already compiled
 

@@ -103,10 +103,8 @@ def test_no_worker_outlives_ctrl_c(tmp_path, saving):
     )
     callbacks = [interrupt, *[WeightSaver(tmp_path / "weights")] * saving]
     trainer = tiny.built("A2C", Fragile(), rollout_length=2)
-    try:
+    with pytest.raises(KeyboardInterrupt):
         fit(trainer, lambda: Fragile(None, tmp_path), workers=1, callbacks=callbacks)
-    except KeyboardInterrupt:
-        assert not saving
     assert trainer._engine.counters.episodes < 6
     assert processes(tmp_path) and not survivors(tmp_path, patience=0)
 
