@@ -34,6 +34,7 @@ class Experiment:
     def train(self, seed: int) -> MultiAgentTrainer:
         algorithm = self.algorithm() if callable(self.algorithm) else self.algorithm
         trainer = MultiAgentTrainer(algorithm, seed=seed, normalize_observations=self.normalize)
+        trainer.build(self.env)
         if self.steps:
             trainer.fit(self.env, steps=self.steps, verbose=0, **self.fit)
         return trainer

@@ -85,9 +85,13 @@ def single_agents() -> None:
 
     base = Experiment("flappy_continuous", None, 0, ("reward", "collisions"), 64)
     compare("tunnel", base, controller={"agent_0": keep_to_the_middle})
-    for family, steps in ((A2C, 1_000_000), (PPO, 400_000), (DQN, 100_000)):
-        actors = {"mlp": MLPActor(), "lstm": LSTMActor(), "gru": GRUActor()}
-        named = {f"{family.__name__.lower()}_{n}": family(actor=a) for n, a in actors.items()}
+    actors = {"mlp": MLPActor(), "lstm": LSTMActor(), "gru": GRUActor()}
+    for name, family, steps in (
+        ("a2c", A2C, 1_000_000),
+        ("ppo", PPO, 400_000),
+        ("dqn", functools.partial(DQN, gamma=0.9), 60_000),
+    ):
+        named = {f"{name}_{kind}": family(actor=actor) for kind, actor in actors.items()}
         compare("tunnel", dataclasses.replace(base, steps=steps, normalize=True), **named)
 
 
@@ -110,7 +114,7 @@ def memory() -> None:
     compare("arrival", base, **variants)
     for budget in (0, 20):
         rationed = dataclasses.replace(base, env=envs.make("arrival", budget=budget))
-        best = variants["lstm_actor_lstm_critic"]
+        best = variants["mlp_actor_mlp_critic"]
         EXPERIMENTS[f"arrival/budget_{budget}"] = dataclasses.replace(rationed, algorithm=best)
 
 
@@ -175,6 +179,8 @@ def combat() -> None:
         base = Experiment(env, None, 600_000, ("win", "kills", "deaths"))
         compare(task, base, maddpg=MADDPG(update_every=50))
         compare(task, dataclasses.replace(base, steps=3_000_000), mappo=MAPPO())
+        vdn = VDN(gamma=0.99, n_step=3, update_every=50)
+        compare(task, dataclasses.replace(base, steps=1_500_000), vdn=vdn)
 
     @functools.cache
     def prey() -> Policy:

@@ -14,7 +14,6 @@ RATIOS = {
     "maddpg-mpe2": ("maddpg+mpe2", "agilerl maddpg"),
     "priorities": ("maddpg", "maddpg+priorities"),
     "ippo": ("ippo", "agilerl ippo"),
-    "ippo-mpe2": ("ippo+mpe2", "agilerl ippo"),
 }
 
 

@@ -7,7 +7,7 @@ from keras_marl.models import GRUActor, LSTMActor, MLPActor
 for algorithm, steps in [
     (A2C(actor=LSTMActor()), 1_000_000),
     (PPO(actor=MLPActor()), 400_000),
-    (DQN(actor=GRUActor()), 100_000),
+    (DQN(actor=GRUActor(), gamma=0.9), 60_000),
 ]:
     trainer = MultiAgentTrainer(algorithm, seed=0, normalize_observations=True)
     trainer.fit("flappy_continuous", steps=steps)

@@ -94,7 +94,7 @@ def _import_tf2onnx() -> Any:
         import tf2onnx
     except ImportError as error:
         raise ImportError(
-            "Export to ONNX needs tf2onnx. Install it with `pip install 'keras-marl[onnx]'`."
+            "Export to ONNX needs tf2onnx. In a clone, run `pip install '.[onnx]'`."
         ) from error
     return tf2onnx
 

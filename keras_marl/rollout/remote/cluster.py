@@ -15,7 +15,7 @@ try:
     from ray._private import accelerators, node, ray_constants
 except ImportError as error:
     raise ImportError(
-        f"Running on Ray needs more packages ({error}): pip install 'keras-marl[ray]'"
+        f"Running on Ray needs more packages ({error}). In a clone, run `pip install '.[ray]'`."
     ) from None
 
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
