@@ -22,13 +22,9 @@ from agilerl.vector import AsyncPettingZooVecEnv
 from gymnasium import spaces
 from mpe2.simple_spread import simple_spread
 from mpe2.simple_spread.simple_spread import Scenario
-from stopwatch import Stopwatch
+from stopwatch import Finished, Stopwatch
 
 ENDLESS = {"max_steps": 10**9, "evo_steps": 10**9, "verbose": False}
-
-
-class Finished(Exception):
-    pass
 
 
 class Flatten(EvolvableModule):
@@ -93,12 +89,14 @@ def timed(algorithm: type, stopwatch: Stopwatch, steps_per_update: int) -> type:
 
 def main(workload: str, seconds: float) -> None:
     torch.set_num_threads(1)  # its fastest setting, since the envs need the other cores
-    stopwatch, replays = Stopwatch(seconds), workload == "maddpg"
-    num_envs, sample = 50 if replays else 16, spread(replays)
+    stopwatch, replays = Stopwatch(seconds), workload.startswith("maddpg")
+    num_envs, sample = 1 if "+one" in workload else 50 if replays else 16, spread(replays)
     agents = sample.possible_agents
     seen, done = sample.observation_space(agents[0]), sample.action_space(agents[0])
     arguments = ([seen] * 3, [done] * 3, agents)
-    env = AsyncPettingZooVecEnv([functools.partial(spread, replays)] * num_envs)
+    env = sample
+    if num_envs > 1:
+        env = AsyncPettingZooVecEnv([functools.partial(spread, replays)] * num_envs)
     with contextlib.closing(env), contextlib.suppress(Finished):
         if replays:
             joint = spaces.Dict(dict.fromkeys(agents, seen)), spaces.Box(0, 1, (15,))
@@ -125,7 +123,6 @@ def main(workload: str, seconds: float) -> None:
                 critic_networks=[two_layers(networks.ValueNetwork, seen)],
             )
             train_multi_agent_on_policy(env, "spread", "IPPO", [learner], **ENDLESS)
-    print()
     stopwatch.report()
 
 

@@ -1,48 +1,61 @@
-"""Steps per second beside AgileRL, as ratios from alternating runs. See docs/speed.md."""
+"""Steps per second beside other libraries, as ratios from alternating runs. See docs/speed.md."""
 
-import json
 import statistics
-import subprocess
 import sys
-from pathlib import Path
 
 import click
+from contenders import PEERS, measure
 
-# Each ratio is of two contenders: a workload with its options, or AgileRL on a workload.
-RATIOS = {
-    "maddpg": ("maddpg", "agilerl maddpg"),
-    "maddpg-mpe2": ("maddpg+mpe2", "agilerl maddpg"),
-    "priorities": ("maddpg", "maddpg+priorities"),
+# Ours, then those whose fastest it is divided by. Each is a workload, after its library if any.
+ROWS = {
+    "ippo-jaxmarl": ("ippo", "jaxmarl ippo"),
     "ippo": ("ippo", "agilerl ippo"),
+    "maddpg": ("maddpg", "agilerl maddpg"),
+    "ippo-mpe2": ("ippo+mpe2+workers", "agilerl ippo", "benchmarl ippo"),
+    "maddpg-mpe2": ("maddpg+mpe2+workers", "agilerl maddpg", "benchmarl maddpg"),
+    "maddpg-one": ("maddpg+mpe2+one", "agilerl maddpg+one", "benchmarl maddpg+one"),
+    "cartpole": ("cartpole", "sb3 cartpole"),
+    "priorities": ("maddpg", "maddpg+priorities"),
 }
 
 
-def measure(contender: str, seconds: float, peer_python: str) -> float:
-    """Runs in a process of its own, so that no contender inherits threads or memory."""
-    *peer, workload = contender.split()
-    script = Path(__file__).with_name("agilerl_workloads.py" if peer else "workloads.py")
-    command = [peer_python if peer else sys.executable, str(script), workload, str(seconds)]
-    finished = subprocess.run(command, capture_output=True, text=True)
-    if finished.returncode:
-        raise click.ClickException(f"{contender} failed:\n{finished.stderr[-2000:]}")
-    return json.loads(finished.stdout.splitlines()[-1])["steps_per_second"]
-
-
 @click.command(help=__doc__)
-@click.argument("rows", nargs=-1, type=click.Choice(list(RATIOS)))
-@click.option("--peer-python", default=sys.executable, help="A Python that has AgileRL.")
-@click.option("--seconds", default=10.0, help="How long each run is timed.")
+@click.argument("rows", nargs=-1, type=click.Choice(list(ROWS)))
+@click.option(
+    "--python",
+    "pythons",
+    type=(click.Choice(PEERS), click.Path(exists=True, dir_okay=False)),
+    multiple=True,
+    help="A peer, and the Python that has it.",
+)
+@click.option("--seconds", default=8.0, help="How long each run is timed.")
 @click.option("--repeats", default=3)
-def main(rows: tuple[str, ...], peer_python: str, seconds: float, repeats: int) -> None:
-    ratios = {row: RATIOS[row] for row in rows or RATIOS}
-    rates: dict[str, list[float]] = {name: [] for pair in ratios.values() for name in pair}
+def main(
+    rows: tuple[str, ...], pythons: tuple[tuple[str, str], ...], seconds: float, repeats: int
+) -> None:
+    chosen = {row: ROWS[row] for row in rows or ROWS}
+    runs: dict[str, list[dict[str, float]]] = {name: [] for row in chosen.values() for name in row}
     for _ in range(repeats):
-        for contender, measured in rates.items():
-            measured.append(measure(contender, seconds, peer_python))
-            click.echo(f"{contender}: {measured[-1]:,.0f} steps/s")
-    for row, pair in ratios.items():
-        ours, theirs = (statistics.median(rates[name]) for name in pair)
-        click.echo(f"{row}: {ours:,.0f} / {theirs:,.0f} = {ours / theirs:.2f}")
+        for contender, measured in runs.items():
+            *peer, workload = contender.split()
+            script = f"{peer[0]}_workloads.py" if peer else "workloads.py"
+            python = dict(pythons).get("".join(peer), sys.executable)
+            measured.append(measure(script, workload, seconds, python))
+            click.echo(f"{contender}: {measured[-1]['rate']:,.0f} steps/s")
+
+    def median(contender: str, figure: str = "rate") -> float:
+        return statistics.median(run[figure] for run in runs[contender])
+
+    click.echo("\nMedians")
+    for name, measured in runs.items():
+        line = f"{name}: {median(name):,.0f} steps/s, first update at {median(name, 'start'):.1f} s"
+        if "flops" in measured[0]:
+            used, limit = median(name, "flops"), median(name, "matrix_flops")
+            line += f", {used / 1e9:.0f} of {limit / 1e9:.0f} GFLOP/s ({used / limit:.0%})"
+        click.echo(line)
+    for row, (ours, *others) in chosen.items():
+        fastest = max(others, key=median)
+        click.echo(f"{row}: {ours} / {fastest} = {median(ours) / median(fastest):.2f}")
 
 
 if __name__ == "__main__":

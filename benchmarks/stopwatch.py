@@ -4,22 +4,31 @@ import json
 import time
 
 
+class Finished(Exception):
+    """Ends a training loop that has no other way to stop."""
+
+
 class Stopwatch:
     """Steps per second between two updates, after a warm-up that leaves compilation out."""
 
     def __init__(self, seconds: float, warmup: float = 2.0) -> None:
         self._seconds, self._warmup = seconds, warmup
+        self._first: float | None = None
         self._marks: list[tuple[float, int]] = []
 
     def mark(self, steps: int) -> bool:
         """Notes that an update has finished after `steps` steps. True once the time is up."""
-        self._marks.append((time.perf_counter(), steps))
-        timed = self._timed()
-        return len(timed) > 1 and timed[-1][0] - timed[0][0] >= self._seconds
+        now = time.time()
+        self._first = self._first or now
+        if now >= self._first + self._warmup:
+            self._marks.append((now, steps))
+        return len(self._marks) > 1 and now - self._marks[0][0] >= self._seconds
 
-    def report(self) -> None:
-        (start, first), *_, (end, last) = self._timed()
-        print(json.dumps({"steps_per_second": (last - first) / (end - start)}))
+    @property
+    def rate(self) -> float:
+        (start, first), *_, (end, last) = self._marks
+        return (last - first) / (end - start)
 
-    def _timed(self) -> list[tuple[float, int]]:
-        return [mark for mark in self._marks if mark[0] >= self._marks[0][0] + self._warmup]
+    def report(self, **more: float) -> None:
+        """Prints the line that `contenders.measure` reads."""
+        print("\n" + json.dumps({"rate": self.rate, "first_update": self._first, **more}))

@@ -1,16 +1,22 @@
-"""Times one workload through `fit`: `python benchmarks/workloads.py WORKLOAD SECONDS`."""
+"""Times one workload through `fit`: `python benchmarks/workloads.py WORKLOAD SECONDS`.
+
+A workload is `maddpg`, `ippo` or `cartpole`, followed by any of `+mpe2`, `+workers`, `+one` (a
+single env object) and `+priorities`.
+"""
 
 import functools
 import sys
+import time
+from typing import Any
 
 import keras
-from mpe2 import simple_spread_v4
+import numpy as np
 from stopwatch import Stopwatch
 
-from keras_marl import MultiAgentTrainer, envs
+from keras_marl import MultiAgentTrainer, backend, envs
 from keras_marl.algorithms import MADDPG, PPO
 from keras_marl.callbacks import PrioritizedReplay
-from keras_marl.models import MLPCritic
+from keras_marl.models import MLPActor, MLPCritic
 
 
 class Timer(keras.callbacks.Callback):
@@ -23,23 +29,82 @@ class Timer(keras.callbacks.Callback):
             self.model.stop_training = True
 
 
+def algorithm_for(name: str) -> Any:
+    if name == "maddpg":
+        return MADDPG(critic=MLPCritic(), batch_size=1024, update_every=100)
+    if name == "ippo":
+        return PPO(share_parameters=True, rollout_length=128, update_epochs=4, minibatches=4)
+    return PPO(  # the defaults of Stable-Baselines3
+        actor=MLPActor(activation="tanh"),
+        rollout_length=2048,
+        update_epochs=10,
+        minibatches=32,
+        learning_rate=3e-4,
+        entropy_weight=0.0,
+        clip_value=False,
+        max_kl=False,
+        normalize_returns=False,
+    )
+
+
+def env_for(name: str, options: list[str]) -> tuple[Any, int]:
+    if name == "cartpole":
+        return "CartPole-v1", 1
+    if "mpe2" not in options:
+        return envs.make("spread", continuous_actions=name == "maddpg"), 16
+    from mpe2 import simple_spread_v4
+
+    factory = functools.partial(simple_spread_v4.parallel_env, continuous_actions=name == "maddpg")
+    if "one" in options:
+        return factory(), 1
+    return factory, 50 if name == "maddpg" else 16  # as many as AgileRL has
+
+
+def useful_flops(name: str) -> float:
+    """The matrix products that one step of three agents cannot do without."""
+
+    def forward(inputs: int, outputs: int) -> int:
+        return 2 * 64 * (inputs + 64 + outputs)
+
+    def trained(inputs: int, outputs: int) -> int:
+        """Forward, and backward to every weight, but not to the inputs."""
+        return 3 * forward(inputs, outputs) - 2 * 64 * inputs
+
+    if name == "ippo":
+        return 3 * (forward(18, 5) + forward(18, 1) + 4 * (trained(18, 5) + trained(18, 1)))
+    targets = forward(18, 5) + forward(69, 1)
+    slope = forward(69, 1) + forward(5, 1)  # of the critic, along the agent's own action
+    return 3 * (forward(18, 5) + 10.24 * (targets + trained(69, 1) + slope + trained(18, 5)))
+
+
+def matrix_rate(size: int = 1024, seconds: float = 1.0) -> float:
+    """The FLOP/s of XLA's float32 product of two large matrices."""
+    multiply = backend.compile(lambda matrix: keras.ops.matmul(matrix, matrix))
+    matrix = keras.ops.convert_to_tensor(np.random.default_rng(0).random((size, size), "float32"))
+    multiply(matrix)
+    start, products = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds:
+        multiply(matrix)
+        products += 1
+    return products * 2 * size**3 / elapsed
+
+
 def main(workload: str, seconds: float) -> None:
     name, *options = workload.split("+")
-    if name == "maddpg":
-        algorithm = MADDPG(critic=MLPCritic(), batch_size=1024, update_every=100)
-    else:
-        algorithm = PPO(share_parameters=True, rollout_length=128, update_epochs=4, minibatches=4)
-    make = simple_spread_v4.parallel_env if "mpe2" in options else envs.make
-    names = () if "mpe2" in options else ("spread",)
-    factory = functools.partial(make, *names, continuous_actions=name == "maddpg")
+    env, num_envs = env_for(name, options)
     timer = Timer(Stopwatch(seconds))
-    MultiAgentTrainer(algorithm, seed=0).fit(
-        factory,
+    MultiAgentTrainer(algorithm_for(name), seed=0).fit(
+        env,
         episodes=10**7,
-        num_envs=16,
+        num_envs=num_envs,
+        workers=2 * ("workers" in options),
         callbacks=[timer, *([PrioritizedReplay()] if "priorities" in options else [])],
     )
-    timer.stopwatch.report()
+    if workload in ("maddpg", "ippo"):
+        flops = timer.stopwatch.rate * useful_flops(name)
+        timer.stopwatch.report(flops=flops, matrix_flops=matrix_rate())
+    else:
+        timer.stopwatch.report()
 
 
 if __name__ == "__main__":
