@@ -14,11 +14,10 @@ from matplotlib.ticker import MaxNLocator
 from keras_marl.analysis import statistics
 from keras_marl.analysis.figures import add_legend, color, figure
 from keras_marl.analysis.landscape import Landscape
-from keras_marl.callbacks.tracker import goal_of
 from keras_marl.envs import drawing
 from keras_marl.envs.builtin.flappy import Flight
 from keras_marl.envs.builtin.skirmish import Skirmish
-from keras_marl.rollout.recording import Recording
+from keras_marl.rollout.recording import Recording, goal_of
 
 _MOST_PATHS, _MOST_NAMES, _MOST_PANELS = 6, 8, 12
 

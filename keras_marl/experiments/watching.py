@@ -8,13 +8,12 @@ import numpy as np
 
 from keras_marl import checks
 from keras_marl.analysis import behavior, figures, landscape
-from keras_marl.callbacks import tracker, video
 from keras_marl.experiments.judging import Trial
 from keras_marl.experiments.runs import ANALYSIS, TRACKING, PathLike, Run
 from keras_marl.experiments.settings import spelled
 from keras_marl.experiments.sources import make_env
-from keras_marl.rollout.recording import Recording
-from keras_marl.saving import atomic, tables
+from keras_marl.rollout.recording import Recording, step_rows
+from keras_marl.saving import atomic, gifs, tables
 from keras_marl.training.engine import Engine
 
 _MOST_HEAT_MAPS = 4
@@ -53,7 +52,7 @@ def play(
         raise ValueError(f"The video is a GIF, so its name must end in '.gif'. Received: '{path}'.")
     changes = {"env": env, "env_options": env_options, "max_episode_length": max_episode_length}
     trial = Trial.of([run], episodes, seed, greedy, **changes)
-    return video.write_gif(_record(run.trainer(model)._engine, trial, max_steps, True), path, fps)
+    return gifs.write_gif(_record(run.trainer(model)._engine, trial, max_steps, True), path, fps)
 
 
 def analyze(
@@ -109,7 +108,7 @@ def analyze(
         written.append(folder / f"{tables.file_name(stem)}.{suffix}")
         return written[-1]
 
-    rows = [row for n, own in enumerate(recordings, 1) for row in tracker.step_rows(own, n)]
+    rows = [row for n, own in enumerate(recordings, 1) for row in step_rows(own, n)]
     tables.write_table(file("steps", "csv"), rows)
     teams = {team.name: team.members for team in engine.roster.teams_in(first.spec)}
     behavior.reward_parts(file("reward_parts"), recordings, teams, f"{name}: rewards and metrics")
@@ -133,7 +132,7 @@ def analyze(
 
 def _record(engine: Engine, trial: Trial, max_steps: int, render: bool = False) -> list[Recording]:
     env, max_steps = make_env(trial.settings), checks.count("max_steps", max_steps)
-    env = video.for_rendering(env) if render else env
+    env = gifs.for_rendering(env) if render else env
     return [
         engine.record(env, trial.limit, trial.seed, max_steps, render, trial.greedy, episode)
         for episode in range(trial.episodes)

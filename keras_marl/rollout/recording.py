@@ -1,6 +1,7 @@
 """One episode in all detail, for videos and analysis."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,6 +78,36 @@ class Recording:
         if not self.states or np.shape(self.states[0].get(name, ())) != shape:
             return None
         return np.array([state[name] for state in self.states])
+
+
+def step_rows(recording: Recording, episode: int) -> list[dict[str, Any]]:
+    """A row for each step of each agent that acted or was rewarded in it."""
+    spec, positions, sent = recording.spec, recording.positions, recording.sent
+    rows: list[dict[str, Any]] = []
+    for step, (view, rewards) in enumerate(zip(recording.views, recording.rewards)):
+        for agent in np.flatnonzero(view.alive | (rewards != 0)):
+            row = {"episode": episode, "step": step + 1, "agent": spec.agents[agent]}
+            if positions is not None:
+                row |= dict(zip(("x", "y"), positions[step, agent]))
+            if recording.states and (goal := goal_of(recording.states[step])) is not None:
+                row |= dict(zip(("goal_x", "goal_y"), goal))
+            numbers = recording.actions[step][
+                agent, : spec.actions[agent].width * view.alive[agent]
+            ]
+            row |= {f"action_{index}": number for index, number in enumerate(numbers)}
+            row["reward"] = rewards[agent]
+            if sent is not None:
+                row["sent"] = sent[step, agent]
+            rows.append(row | {f"env/{name}": x for name, x in recording.metrics[step].items()})
+    return rows
+
+
+def goal_of(state: Mapping[str, np.ndarray]) -> np.ndarray | None:
+    """The one landmark that matters, in the envs that have such a thing."""
+    landmarks, index = state.get("landmarks", np.zeros(0)), np.asarray(state.get("goal", 0))
+    if landmarks.shape[1:] != (2,) or index.ndim or index.dtype.kind != "i":
+        return None
+    return landmarks[index] if "goal" in state or len(landmarks) == 1 else None
 
 
 class Recorder:

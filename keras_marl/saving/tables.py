@@ -5,7 +5,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ def read_columns(path: Path) -> dict[str, np.ndarray]:
         raise _rewritten(path) from None
 
 
-def append_rows(path: Path, rows: list[Row]) -> None:
+def append_rows(path: Path, rows: Sequence[Row]) -> None:
     """Adds rows to a table, which gets new columns if they need any."""
     if not rows:
         return

@@ -3,7 +3,7 @@ import pytest
 
 from keras_marl import MultiAgentTrainer, envs
 from keras_marl.callbacks import Tracker
-from keras_marl.callbacks.tracker import step_rows
+from keras_marl.rollout.recording import step_rows
 from keras_marl.saving import tables
 from tests.tiny import Counting, built
 

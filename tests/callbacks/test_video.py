@@ -4,7 +4,7 @@ from PIL import Image, ImageSequence
 
 from keras_marl import MultiAgentTrainer
 from keras_marl.callbacks import VideoRecorder
-from keras_marl.callbacks.video import for_rendering, frames
+from keras_marl.saving.gifs import for_rendering, frames
 from tests.tiny import Coins, Counting, built, same
 
 pytestmark = pytest.mark.usefixtures("eager")
