@@ -25,7 +25,6 @@ class ObservationLayout:
         )
         self.images: list[Any] = [leaf for _, leaf in self._leaves if _is_image(leaf)]
         self.size = sum(spaces.flatdim(leaf) for _, leaf in self._leaves)
-        self.image_size = sum(spaces.flatdim(image) for image in self.images)
         self.byte_size = sum(spaces.flatdim(i) for i in self.images if i.dtype == np.uint8)
 
     def flatten(self, observation: Any) -> np.ndarray:

@@ -89,7 +89,7 @@ def test_the_order_of_columns():
     layout = ObservationLayout(spaces.Dict(list(parts.items())))
     value = {"a": [1, 0], "b": 1, "floats": np.full((16, 16, 1), 2), "pixels": np.full((8, 8), 7)}
     assert layout.flatten(value).tolist() == [7] * 64 + [2] * 256 + [0, 1, 1, 0] + [0, 0, 1]
-    assert (layout.byte_size, layout.image_size) == (64, 320)
+    assert (layout.byte_size, len(layout.images)) == (64, 2)
     assert layout == ObservationLayout(spaces.Dict(list(parts.items())[::-1]))
 
 

@@ -51,7 +51,7 @@ def sweep(
     from keras_marl.experiments import read_settings, sweeps, trials
     from keras_marl.experiments.settings import merge
 
-    base = merge(read_settings(config) if config else {}, training._read_options(given))
+    base = merge(read_settings(config) if config else {}, training.read_options(given))
     named = base.pop("out", None)
     if not (out := out or named):
         raise click.UsageError("Name the sweep's folder with --out.")

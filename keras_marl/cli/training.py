@@ -10,9 +10,8 @@ import click
 from keras_marl.cli import console, judging, options, original
 from keras_marl.experiments import defaults
 
-_ENDLESS_EPISODE = (
-    10_000  # where the closing evaluation cuts off an env in which no episode has ended
-)
+# Where the closing evaluation cuts off an env in which no episode has ended.
+_ENDLESS_EPISODE = 10_000
 
 
 class _Train(click.Command):
@@ -111,7 +110,7 @@ def train(config: str | None, resume: str | None, quiet: bool, **given: Any) -> 
     from keras_marl import experiments
     from keras_marl.experiments.settings import merge
 
-    settings = merge(experiments.read_settings(config) if config else {}, _read_options(given))
+    settings = merge(experiments.read_settings(config) if config else {}, read_options(given))
     if resume:
         settings["out"] = str(experiments.Run(resume).path)
     if flags and original.use_a_model(flags, settings):
@@ -130,7 +129,7 @@ def train(config: str | None, resume: str | None, quiet: bool, **given: Any) -> 
         original.write_curves(flags, run)
 
 
-def _read_options(given: dict[str, Any]) -> dict[str, Any]:
+def read_options(given: dict[str, Any]) -> dict[str, Any]:
     from keras_marl.experiments.settings import merge, normalize, read_value
 
     teams, shared = {}, set()

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_marl import checks
-from keras_marl.callbacks.monitors import direction_of
+from keras_marl.callbacks import monitors
 from keras_marl.experiments.runs import METRICS, MODELS, Run
 from keras_marl.saving import tables
 
@@ -25,7 +25,7 @@ class Bookkeeper(keras.callbacks.Callback):
         super().__init__()
         self._run, self._settings = run, run.settings
         self._monitor = run.settings["monitor"]
-        self._sign = -1 if direction_of(self._monitor) == "min" else 1
+        self._sign = monitors.sign(self._monitor)
         self._counts: tuple[float, float] | None = None  # episodes and steps of the last row
         self._best, self._under_floor = -math.inf, 0
         self._saved_at = time.monotonic()

@@ -1,7 +1,6 @@
 """From settings to a built trainer, and back to settings with every default filled in."""
 
 import dataclasses
-import fnmatch
 import inspect
 import os
 from collections.abc import Mapping, Sequence
@@ -17,7 +16,7 @@ from keras_marl.experiments.settings import Settings, merge, spelled
 from keras_marl.experiments.sources import import_object, make_env, with_options
 from keras_marl.models.network import Network
 from keras_marl.trainer import MultiAgentTrainer
-from keras_marl.training.teams import ALGORITHMS, RANDOM
+from keras_marl.training.teams import ALGORITHMS, RANDOM, matching
 from keras_marl.types import EnvSpec
 
 NETWORKS = {"mlp": "MLP", "lstm": "LSTM", "gru": "GRU", "attention": "Attention"}
@@ -63,10 +62,6 @@ def patterns_for(members: Sequence[str], agents: Sequence[str]) -> list[str]:
         if set(matching(pattern, agents)) == set(members):
             return [pattern]
     return list(members)
-
-
-def matching(pattern: str, agents: Sequence[str]) -> list[str]:
-    return [agent for agent in agents if agent == pattern or fnmatch.fnmatchcase(agent, pattern)]
 
 
 def read_team(name: str, spec: EnvSpec) -> list[str]:
@@ -155,7 +150,7 @@ def _describe_teams(roster: Any, tables: Settings, shared: Settings) -> Settings
         for team, table in zip(roster.teams, tables.values() or [shared] * len(roster.teams))
     ]
     agents = roster.spec.agents
-    patterns = [patterns_for([agents[m] for m in team.members], agents) for team in roster.teams]
+    patterns = [patterns_for(own, agents) for own in roster.agents_by_team().values()]
     if tables:
         return {"teams": dict(zip(tables, described))}
     alike = {k: v for k, v in described[0].items() if all(d.get(k) == v for d in described)}

@@ -20,7 +20,7 @@ from keras_marl.rollout.collector import Report
 from keras_marl.saving import atomic, tables
 from keras_marl.trainer import MultiAgentTrainer
 from keras_marl.training import evaluation
-from keras_marl.training.teams import RANDOM
+from keras_marl.training.teams import RANDOM, matching
 from keras_marl.types import tree_map
 
 FORMAT = 1
@@ -202,7 +202,7 @@ def cross_play(
     spec = building.read_spec(arena)
     sides = [[spec.agents[m] for m in t.members] for t in trainers[0]._engine.roster.teams_in(spec)]
     patterns = building.read_team(team, spec) if team else sides[0]
-    chosen = [agent for pattern in patterns for agent in building.matching(pattern, spec.agents)]
+    chosen = [agent for pattern in patterns for agent in matching(pattern, spec.agents)]
     if len(chosen) == len(spec.agents):
         raise ValueError(
             f"Cross-play needs two sides, but the team is all of {', '.join(spec.agents)}. "

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_marl.callbacks.monitors import direction_of
+from keras_marl.callbacks import monitors
 from keras_marl.experiments import training
 from keras_marl.experiments.runs import Run
 from keras_marl.experiments.trials import Trial
@@ -101,7 +101,7 @@ def score(run: Run) -> float:
 
 def sign(trial: Trial) -> int:
     """1 if a higher score is better, else -1."""
-    return -1 if direction_of(trial.settings.get("monitor", "return")) == "min" else 1
+    return monitors.sign(trial.settings.get("monitor", "return"))
 
 
 def or_worst(merit: float) -> float:

@@ -63,14 +63,14 @@ def reading(path: Any, *kinds: str, data: bytes | None = None) -> Iterator[dict[
         data: The file's bytes, if it lies inside another file.
     """
     with open_safely(path, data) as file:
-        with _blaming(path):
+        with blaming(path):
             kind, version = _kind(file), file.attrs.get("version")
         if kind is None:
             raise ValueError(f"'{path}' is an HDF5 file, but keras_marl did not write it.")
         check_version(path, version)
         if kind not in kinds:
             raise ValueError(f"'{path}' is a {kind} file, but a {kinds[0]} file is needed here.")
-        with _blaming(path):
+        with blaming(path):
             manifest = file["manifest"][()].tobytes()
             if zlib.crc32(manifest) != file.attrs["manifest_crc32"]:
                 raise ValueError("its manifest fails its checksum")
@@ -80,7 +80,7 @@ def reading(path: Any, *kinds: str, data: bytes | None = None) -> Iterator[dict[
 
 def is_ours(path: Any) -> bool:
     """Whether this package wrote an HDF5 file. A file that is not safe to read is refused."""
-    with open_safely(path) as file, _blaming(path):
+    with open_safely(path) as file, blaming(path):
         return _kind(file) is not None
 
 
@@ -114,7 +114,7 @@ def open_safely(path: Any, data: bytes | None = None) -> Iterator[h5py.File]:
             problem = "not an HDF5 file" if "signature" in str(error) else "truncated or damaged"
             raise ValueError(f"'{path}' is {problem}: {error}. Use another copy.") from error
         with file:
-            with _blaming(path):
+            with blaming(path):
                 refusal = _inspect(file, size)
             if refusal:
                 raise ValueError(f"'{path}' is refused: {refusal}.")
@@ -148,7 +148,8 @@ def _kind(file: h5py.File) -> str | None:
 
 
 @contextlib.contextmanager
-def _blaming(path: Any) -> Iterator[None]:
+def blaming(path: Any) -> Iterator[None]:
+    """Reports whatever goes wrong in reading as damage to the file."""
     try:
         yield
     except (OSError, RuntimeError, LookupError, TypeError, ValueError, OverflowError) as error:

@@ -29,13 +29,13 @@ class Layer(NamedTuple):
 
 def is_keras2(path: Any) -> bool:
     """Whether an HDF5 file has the layout of Keras 2. One that is not safe to read is refused."""
-    with archive.open_safely(path) as file, archive._blaming(path):
+    with archive.open_safely(path) as file, archive.blaming(path):
         return _root(file) is not None
 
 
 def read_layers(path: Any) -> list[Layer]:
     """The layers of a weights file or a full model, in order."""
-    with archive.open_safely(path) as file, archive._blaming(path):
+    with archive.open_safely(path) as file, archive.blaming(path):
         root, configs = _root(file), _configs(file)
         seen: set[Any] = set()
         names = [] if root is None else _names(root, "layer_names")

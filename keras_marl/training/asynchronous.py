@@ -30,11 +30,10 @@ class GradientCollector(CrewCollector):
         for own in settings.values():
             own.rollout_length = length
         # The teams as they are, which is not how this env forms them if they began in another.
-        agents = roster.spec.agents
-        teams = tuple((team.name, tuple(agents[m] for m in team.members)) for team in roster.teams)
+        teams = tuple((name, tuple(agents)) for name, agents in roster.agents_by_team().items())
         spec = dataclasses.replace(roster.spec, teams=teams)
         build = functools.partial(
-            _Worker.build, roster._algorithm, spec, seed, bool(roster.normalizer), settings
+            _Worker.build, roster.algorithm, spec, seed, bool(roster.normalizer), settings
         )
         super().__init__(num_envs, length, build, roster.layers())
         self._apply = [backend.compile(functools.partial(_apply, x)) for x in self._learners]

@@ -160,7 +160,7 @@ def _settings(fit: Fit, callbacks: Sequence[keras.callbacks.Callback]) -> dict[s
         "agents": spec["agents"],
         "observation_space": dict(zip(spec["agents"], spec["observations"])),
         "action_space": dict(zip(spec["agents"], spec["actions"])),
-        "teams": [[t.name, [spec["agents"][m] for m in t.members]] for t in roster.teams],
+        "teams": [[name, agents] for name, agents in roster.agents_by_team().items()],
         "algorithm": settings.outline(teams),
         "normalize_observations": fit.engine.normalize,
         "unit": fit.plan.unit,

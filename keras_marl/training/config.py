@@ -53,9 +53,7 @@ def get_build_config(roster: Roster) -> dict[str, Any]:
     """The env, and every setting as it was filled in, since later defaults may differ."""
     return {
         "env": roster.spec.get_config(),
-        "teams": [
-            [team.name, [roster.spec.agents[m] for m in team.members]] for team in roster.teams
-        ],
+        "teams": [[name, agents] for name, agents in roster.agents_by_team().items()],
         "settings": [[name, _write(x.settings)] for name, x in roster.learners.items()],
     }
 

@@ -34,11 +34,11 @@ class Roster:
         earlier: "Roster | None" = None,
         settings: Mapping[str, Algorithm] | None = None,
     ) -> None:
-        self._algorithm, self.env_spec = algorithm, spec
+        self.algorithm, self.env_spec = algorithm, spec
         if earlier:
             spec = earlier._carry_over(spec)
         self.spec = spec
-        self.teams = form_teams(algorithm, spec, earlier._agents_by_team() if earlier else {})
+        self.teams = form_teams(algorithm, spec, earlier.agents_by_team() if earlier else {})
         self.normalizer: Normalizer | None = earlier.normalizer if earlier else None
         self.learners: dict[str, Learner] = {}
         learning = [team for team in self.teams if isinstance(team.choice, Algorithm)]
@@ -79,7 +79,7 @@ class Roster:
         return Lineup(spec, players)
 
     def teams_in(self, spec: EnvSpec) -> list[Team]:
-        return form_teams(self._algorithm, spec, self._agents_by_team())
+        return form_teams(self.algorithm, spec, self.agents_by_team())
 
     def networks(self, role: str) -> dict[str, Network]:
         """By agent name, the networks of a role such as `actor` or `target_critic`."""
@@ -102,7 +102,7 @@ class Roster:
     def optimizers(self) -> list[keras.optimizers.Optimizer]:
         return [o for learner in self.learners.values() for o in learner.parts.optimizers.values()]
 
-    def _agents_by_team(self) -> dict[str, list[str]]:
+    def agents_by_team(self) -> dict[str, list[str]]:
         return {team.name: [self.spec.agents[m] for m in team.members] for team in self.teams}
 
     def _carry_over(self, spec: EnvSpec) -> EnvSpec:

@@ -58,6 +58,10 @@ def form_teams(algorithm: Any, spec: EnvSpec, earlier: Mapping[str, Sequence[str
     ]
 
 
+def matching(pattern: str, agents: Sequence[str]) -> list[str]:
+    return [agent for agent in agents if agent == pattern or fnmatch.fnmatchcase(agent, pattern)]
+
+
 def _read_choice(choice: Any) -> Any:
     if isinstance(choice, str):
         if choice.lower() == RANDOM:
@@ -78,7 +82,7 @@ def _read_choice(choice: Any) -> Any:
 def _by_pattern(choices: Mapping[str, Any], agents: Sequence[str]) -> list[Team]:
     members: dict[str, list[int]] = {pattern: [] for pattern in choices}
     for index, agent in enumerate(agents):
-        matches = [p for p in choices if agent == p or fnmatch.fnmatchcase(agent, p)]
+        matches = [pattern for pattern in choices if matching(pattern, [agent])]
         if len(matches) != 1:
             problem = f"the patterns {matches}" if matches else f"none of {list(choices)}"
             raise ValueError(
