@@ -31,7 +31,7 @@ class BackupAndRestore(keras.callbacks.Callback):
     >>> trainer.fit(env, episodes=200, callbacks=[BackupAndRestore("backup", every=100)])
     """
 
-    saves_on_stop = True
+    _saves_on_stop = True
 
     def __init__(self, directory: Any, every: int | None = None) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class BackupAndRestore(keras.callbacks.Callback):
         self.every = None if every is None else checks.count("every", every)
         self._attached = False
 
-    def path_for(self, engine: Any) -> Path:
+    def _path_for(self, engine: Any) -> Path:
         """The file of the trainer's next fit. Each later fit of a script has one of its own."""
         self._attached = True
         steps = engine.finished_backups.get(self.directory.resolve())
@@ -68,7 +68,7 @@ class BackupAndRestore(keras.callbacks.Callback):
         if not engine.signal:
             engine.finished_backups[self.directory.resolve()] = engine.counters.steps
 
-    def at_rest(self, save: Callable[[], None], last: bool) -> None:
+    def _at_rest(self, save: Callable[[], None], last: bool) -> None:
         """Calls `save` if a backup is due."""
         episodes, started = self.model._engine.counters.episodes, time.monotonic()
         if self.every is not None:

@@ -34,7 +34,7 @@ class Curriculum(keras.callbacks.Callback):
         self.threshold = checks.number("threshold", threshold, -float("inf"))
         self.stage = 0
 
-    def training_settings(self) -> dict[str, Any]:
+    def _training_settings(self) -> dict[str, Any]:
         envs = [settings.of_env(env) for env in self.envs]
         return {"envs": envs, "monitor": self.monitor, "threshold": self.threshold}
 

@@ -25,7 +25,7 @@ class PrioritizedReplay(keras.callbacks.Callback):
         self.alpha = checks.number("alpha", alpha)
         self.beta = checks.number("beta", beta, 0, 1)
 
-    def training_settings(self) -> dict[str, Any]:
+    def _training_settings(self) -> dict[str, Any]:
         return {"alpha": self.alpha, "beta": self.beta}
 
     def on_train_begin(self, logs: Any = None) -> None:

@@ -36,7 +36,7 @@ class WeightSaver(Callback):
     >>> trainer.load_weights("weights/ep100")
     """
 
-    saves_on_stop = True
+    _saves_on_stop = True
 
     def __init__(
         self,

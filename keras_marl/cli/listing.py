@@ -63,8 +63,8 @@ def _networks() -> Iterator[list[str]]:
 
 
 def _runs(folder: Path) -> Iterator[list[str]]:
-    from keras_marl.experiments.runs import RECORD, Run
-    from keras_marl.experiments.settings import algorithm_names
+    from keras_marl.experiments.runs import RECORD, Run, progress
+    from keras_marl.experiments.settings import algorithm_names, unit_of
 
     yield ["RUN", "ENV", "ALGORITHM", "SEED", "STATE", "DONE", "RETURN"]
     # Two levels down, since runs that belong together are often kept in a folder of their own.
@@ -76,7 +76,8 @@ def _runs(folder: Path) -> Iterator[list[str]]:
             yield [str(record.parent), "", "", "", "unreadable", "", ""]
             continue
         names = [str(run.path), settings["env"], algorithm_names(settings), str(settings["seed"])]
-        done = f"{run.progress():,}/{settings[run.unit]:,} {run.unit}"
+        unit = unit_of(settings)
+        done = f"{progress(run):,}/{settings[unit]:,} {unit}"
         yield [*names, run.record["state"], done, f"{latest:.2f}"]
 
 

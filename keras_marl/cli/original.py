@@ -86,7 +86,8 @@ def use_a_model(flags: Flags, settings: dict[str, Any]) -> bool:
 def read_settings(flags: Flags, settings: dict[str, Any], resuming: bool) -> tuple[Any, bool]:
     """The settings with the flags, and whether they are to go on in an existing folder."""
     from keras_marl.experiments import original
-    from keras_marl.experiments.settings import merge
+    from keras_marl.experiments.runs import progress
+    from keras_marl.experiments.settings import merge, unit_of
 
     if "load_dir" in flags and "restore" not in flags:
         raise click.UsageError("--load-dir needs --restore, --display, --benchmark or --analysis.")
@@ -99,9 +100,10 @@ def read_settings(flags: Flags, settings: dict[str, Any], resuming: bool) -> tup
     changed = merge(base, original.translate(flags, base))
     if out and out.resolve() != run.path.resolve():
         return changed | {"out": str(out), "start_from": str(run.path)}, resuming
-    lengthened = "num_episodes" in flags or run.unit in settings
-    if run.unit in changed and (lengthened or run.record["state"] in ("finished", "stopped")):
-        changed[run.unit] += run.progress()
+    unit = unit_of(run.settings)
+    lengthened = "num_episodes" in flags or unit in settings
+    if unit in changed and (lengthened or run.record["state"] in ("finished", "stopped")):
+        changed[unit] += progress(run)
     return changed | {"out": str(run.path)}, True
 
 

@@ -147,9 +147,11 @@ def read_options(given: dict[str, Any]) -> dict[str, Any]:
 def _report(run: Any) -> None:
     from keras_marl import envs, experiments
     from keras_marl.experiments import runs
+    from keras_marl.experiments.settings import unit_of
 
     reason = f": {run.record['reason']}" if run.record["reason"] else ""
-    click.echo(f"{run.record['state'].title()} after {run.progress():,} {run.unit}{reason}.\n")
+    done = f"{runs.progress(run):,} {unit_of(run.settings)}"
+    click.echo(f"{run.record['state'].title()} after {done}{reason}.\n")
     built_in = run.settings["env"] in envs.names()
     endless = not run.metrics().get("episodes", [0])[-1]
     limit = (

@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from keras_marl.experiments.runs import Run
+from keras_marl.experiments.runs import Run, is_run
 from keras_marl.policy import Policy
 from keras_marl.saving import archive, sources
 from keras_marl.saving.keras2_files import find_files
@@ -35,13 +35,13 @@ def load_policy(source: Any, *, activation: Any = "relu", output_activation: Any
     >>> predators = load_policy("old_weights", output_activation="softmax")
     >>> trainer = MultiAgentTrainer({"adversary_*": predators, "agent_*": "ddpg"})
     """
-    if isinstance(source, str | os.PathLike) and (Run.is_run(source) or sources.is_zip(source)):
+    if isinstance(source, str | os.PathLike) and (is_run(source) or sources.is_zip(source)):
         if activation != "relu" or output_activation is not None:
             raise ValueError(
                 f"'{source}' records its own activations. Leave out `activation` and "
                 "`output_activation`, which are for Keras 2 files."
             )
-        path = Run(source).model_path() if Run.is_run(source) else Path(source)
+        path = Run(source).model_path() if is_run(source) else Path(source)
         return _load_trainer(path).policy()
     _check_activation("activation", activation)
     _check_activation("output_activation", output_activation)

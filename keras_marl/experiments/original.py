@@ -65,7 +65,8 @@ def write_curves(run: Run, folder: Path, name: str) -> list[Path]:
     """The mean episode rewards for each `save_every` episodes: summed over agents, and of each."""
     metrics, agents = run.metrics(), building.read_spec(run.env()).agents
     episodes = metrics.get("episodes", np.zeros(0))
-    weights = np.diff(episodes, prepend=run.record["fits"][0]["start"] * (run.unit == "episodes"))
+    start = 0 if "steps" in run.settings else run.record["fits"][0]["start"]
+    weights = np.diff(episodes, prepend=start)
     windows, rows = np.ceil(episodes / run.settings["save_every"]), []
     for window in np.unique(windows[weights > 0]):
         own = (windows == window) & (weights > 0)

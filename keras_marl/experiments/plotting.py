@@ -10,7 +10,7 @@ import numpy as np
 from keras_marl import checks
 from keras_marl.analysis import figures
 from keras_marl.experiments.runs import EVALUATION, PathLike, Run, find_runs
-from keras_marl.experiments.settings import INCIDENTAL, algorithm_names, flatten
+from keras_marl.experiments.settings import INCIDENTAL, algorithm_names, flatten, unit_of
 
 _EPOCHS_PER_SMOOTHED = 50
 
@@ -45,7 +45,7 @@ def plot(
     >>> plot(["runs/maddpg-1", "runs/maddpg-2", "runs/ppo-1"], out="comparison.svg")
     """
     found = find_runs(runs)
-    unit = checks.choice("x", x or found[0].unit, ("episodes", "steps"))
+    unit = checks.choice("x", x or unit_of(found[0].settings), ("episodes", "steps"))
     path = Path(out or found[0].path)
     if path.is_dir() or not path.suffix:
         path /= f"curves.{(format or 'png').lower()}"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keras_marl import checks
-from keras_marl.experiments.settings import Settings, merge, normalize, read_settings
+from keras_marl.experiments.settings import Settings, merge, normalize, read_settings, unit_of
 from keras_marl.saving import atomic, tables
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Run:
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
-        if not self.is_run(path):
+        if not is_run(path):
             raise ValueError(_not_a_run(self.path))
         try:
             self.record: dict[str, Any] = json.loads((self.path / RECORD).read_bytes())
@@ -67,23 +67,9 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
-    @staticmethod
-    def is_run(path: PathLike) -> bool:
-        return Path(path, RECORD).is_file()
-
-    @property
-    def unit(self) -> str:
-        """`"episodes"` or `"steps"`: what its length counts."""
-        return "steps" if "steps" in self.settings else "episodes"
-
     def metrics(self) -> dict[str, np.ndarray]:
         """Each log, with a value for each epoch so far."""
         return tables.read_columns(self.path / METRICS)
-
-    def progress(self) -> int:
-        """The episodes or steps of its length that are logged."""
-        counted = self.metrics().get(self.unit)
-        return 0 if counted is None else int(counted[-1]) - self.record["fits"][0]["start"]
 
     def model_path(self, model: str | None = None) -> Path:
         """The file of the `"best"` or `"last"` model; by default the best, if there is one."""
@@ -114,16 +100,27 @@ class Run:
 
         return make_env(merge(self.settings, normalize({"env_options": options})))
 
-    def write_record(self, **changes: Any) -> None:
-        self.record |= changes
-        write_json(self.path / RECORD, self.record)
+
+def is_run(path: PathLike) -> bool:
+    return Path(path, RECORD).is_file()
+
+
+def progress(run: Run) -> int:
+    """The episodes or steps of its length that are logged."""
+    counted = run.metrics().get(unit_of(run.settings))
+    return 0 if counted is None else int(counted[-1]) - run.record["fits"][0]["start"]
+
+
+def write_record(run: Run, **changes: Any) -> None:
+    run.record |= changes
+    write_json(run.path / RECORD, run.record)
 
 
 def find_runs(paths: PathLike | Iterable[PathLike]) -> list[Run]:
     """The runs at these paths. A folder that is no run stands for the runs directly in it."""
     found: dict[Path, Run] = {}
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
-        inside = [] if Run.is_run(path) else sorted(x.parent for x in path.glob(f"*/{RECORD}"))
+        inside = [] if is_run(path) else sorted(x.parent for x in path.glob(f"*/{RECORD}"))
         for own in inside or [path]:
             found.setdefault(own.resolve(), Run(own))
     if not found:
@@ -137,7 +134,7 @@ def write_json(path: Path, data: Any) -> None:
 
 def _not_a_run(path: Path) -> str:
     nearby = [x.parent for folder in (path.parent, path) for x in folder.glob(f"*/{RECORD}")]
-    nearby += [path.parent] if Run.is_run(path.parent) else []
+    nearby += [path.parent] if is_run(path.parent) else []
     nearest = difflib.get_close_matches(str(path), sorted(map(str, nearby)), n=1)
     problem = f"has no {RECORD}" if path.exists() else "does not exist"
     hint = f"Did you mean '{nearest[0]}'?" if nearest else "`keras-marl train` writes one."

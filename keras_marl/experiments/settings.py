@@ -135,6 +135,11 @@ def algorithm_names(settings: Settings) -> str:
     return "-".join(dict.fromkeys(names))
 
 
+def unit_of(settings: Settings) -> str:
+    """`"episodes"` or `"steps"`: what the length of a run counts."""
+    return "steps" if "steps" in settings else "episodes"
+
+
 def spelled(name: str, valid: Iterable[str]) -> str:
     """The valid name that differs from `name` only in letter case, or else `name`."""
     valid = list(valid)

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_marl.callbacks import monitors
 from keras_marl.experiments import training
-from keras_marl.experiments.runs import Run
+from keras_marl.experiments.runs import Run, is_run, write_record
 from keras_marl.experiments.trials import Trial
 from keras_marl.rollout.ledger import mean
 from keras_marl.saving import atomic, tables
@@ -33,7 +33,7 @@ class Sweep:
     def __init__(self, folder: Any, trials: Sequence[Trial], say: Callable[[str], Any]) -> None:
         self.folder, self.trials, self.say = atomic.folder("out", folder), list(trials), say
         self.errors: dict[str, Exception] = {}
-        if Run.is_run(self.folder):
+        if is_run(self.folder):
             raise ValueError(f"'{folder}' holds a run. Choose another folder for the sweep.")
 
     def pending(self) -> list[Trial]:
@@ -82,14 +82,14 @@ class Sweep:
 
     def _has_ended(self, trial: Trial) -> bool:
         path = self.folder / trial.name
-        record = Run(path).record if Run.is_run(path) else {}
+        record = Run(path).record if is_run(path) else {}
         return record.get("trial") == trial.settings and record["state"] in ("finished", "stopped")
 
 
 def run_trial(folder: Path, trial: Trial, **options: Any) -> Run:
     gc.collect()  # the trainer of the trial before, and its replay
     run = training.train(trial.settings, folder / trial.name, resume=True, **options)
-    run.write_record(trial=trial.settings)
+    write_record(run, trial=trial.settings)
     return run
 
 

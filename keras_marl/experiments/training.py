@@ -28,6 +28,7 @@ from keras_marl.experiments.settings import (
     normalize,
     read_settings,
     to_toml,
+    unit_of,
 )
 from keras_marl.saving import atomic, tables
 from keras_marl.trainer import MultiAgentTrainer
@@ -79,7 +80,7 @@ def train(
     folder = None if named is None else atomic.folder("out", named)
     if resume and folder is None:
         raise ValueError("Name the folder of the run to resume.")
-    earlier = Run(folder) if resume and folder and Run.is_run(folder) else None
+    earlier = Run(folder) if resume and folder and runs.is_run(folder) else None
     if folder and not earlier:
         _require_free(folder)
     trainer, env, full = build(_with_defaults(merge(earlier.settings, given) if earlier else given))
@@ -102,7 +103,7 @@ def train(
                 f"Training {algorithm_names(full)} on {full['env']}, seed {full['seed']}, in {path}"
             )
         if fit["end"] > fit["start"]:
-            arguments[run.unit] = fit["end"] - fit["start"]
+            arguments[unit_of(full)] = fit["end"] - fit["start"]
             listed = [*callbacks, keeper, *_callbacks(path, full)]
             try:
                 trainer.fit(env, **arguments, callbacks=listed, verbose=verbose)
@@ -110,10 +111,10 @@ def train(
                 if not trainer._engine.signal:
                     raise
         if signal := trainer._engine.signal:
-            run.write_record(state="interrupted", reason=signal.name)
+            runs.write_record(run, state="interrupted", reason=signal.name)
         else:
             stopped = keeper.reason or trainer.stop_training
-            run.write_record(state="stopped" if stopped else "finished", reason=keeper.reason)
+            runs.write_record(run, state="stopped" if stopped else "finished", reason=keeper.reason)
     return run
 
 
@@ -140,7 +141,7 @@ def _with_defaults(settings: Settings) -> Settings:
 
 
 def _require_free(folder: Path) -> None:
-    if Run.is_run(folder):
+    if runs.is_run(folder):
         raise ValueError(
             f"'{folder}' already holds a run. Choose another folder, or go on with that run with "
             "`--resume` (`resume=True` in Python)."
@@ -151,8 +152,9 @@ def _require_free(folder: Path) -> None:
 
 
 def _require_same(run: Run, settings: Settings) -> None:
-    if run.unit not in settings:
-        raise ValueError(f"The run '{run.path}' counts {run.unit}. Give its length in those.")
+    unit = unit_of(run.settings)
+    if unit not in settings:
+        raise ValueError(f"The run '{run.path}' counts {unit}. Give its length in those.")
     old, new = flatten(run.settings), flatten(settings)
     if changed := [n for n in old | new if n not in INCIDENTAL and old.get(n) != new.get(n)]:
         listed = [f"{name}={new.get(name)!r} (it was {old.get(name)!r})" for name in changed[:4]]
@@ -160,17 +162,17 @@ def _require_same(run: Run, settings: Settings) -> None:
             f"The run '{run.path}' cannot go on with {', '.join(listed)}. Leave that out, or "
             "begin a new run from its weights with `--start-from`."
         )
-    if settings[run.unit] < min(run.progress(), run.settings[run.unit]):
+    if settings[unit] < min(runs.progress(run), run.settings[unit]):
         raise ValueError(
-            f"The run '{run.path}' has done {run.progress():,} {run.unit}, more than the "
-            f"{settings[run.unit]:,} asked for. Give its new total."
+            f"The run '{run.path}' has done {runs.progress(run):,} {unit}, more than the "
+            f"{settings[unit]:,} asked for. Give its new total."
         )
 
 
 def _start_from(trainer: MultiAgentTrainer, source: str) -> None:
     """Loads weights, optimizers and counters, but keeps the learning rates of the settings."""
     rates = [(x, float(x.learning_rate)) for x in trainer.optimizer.optimizers]
-    trainer.load_weights(Run(source).model_path("last") if Run.is_run(source) else source)
+    trainer.load_weights(Run(source).model_path("last") if runs.is_run(source) else source)
     for optimizer, rate in rates:
         optimizer.learning_rate = rate
 
@@ -222,10 +224,7 @@ def _begin(
     folder: Path, trainer: MultiAgentTrainer, settings: Settings, earlier: Run | None
 ) -> Run:
     """Notes the coming fit: where its count starts and ends, and the libraries that run it."""
-    unit, fits = (
-        "steps" if "steps" in settings else "episodes",
-        earlier.record["fits"] if earlier else [],
-    )
+    unit, fits = unit_of(settings), earlier.record["fits"] if earlier else []
     if fits and any((folder / runs.BACKUP).glob("backup*.h5")):
         start = fits[-1]["start"]
     else:

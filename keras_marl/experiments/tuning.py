@@ -16,7 +16,7 @@ from unittest import mock
 import keras
 
 from keras_marl.experiments import sweeps
-from keras_marl.experiments.runs import Run
+from keras_marl.experiments.runs import Run, write_record
 from keras_marl.experiments.trials import Trial
 from keras_marl.rollout.remote import cluster
 
@@ -184,4 +184,4 @@ class _Follower(tune.Callback):
             trial = self._trials[index]
             reason = f"it was in the worse half of the sweep's trials at {percent}% of its length"
             if (run := Run(self._sweep.folder / trial.name)).record["state"] == "interrupted":
-                run.write_record(state="stopped", reason=reason)
+                write_record(run, state="stopped", reason=reason)

@@ -25,14 +25,14 @@ class Backups:
     def __init__(
         self, fit: Fit, schedule: BackupAndRestore, callbacks: Sequence[keras.callbacks.Callback]
     ) -> None:
-        self._fit, self._engine, self._path = fit, fit.engine, schedule.path_for(fit.engine)
+        self._fit, self._engine, self._path = fit, fit.engine, schedule._path_for(fit.engine)
         self._saved: dict[str, Any] | None = None
         self._settings = _settings(fit, callbacks)
         self._last_written: Any = None
         atomic.prepare_folder(schedule.directory, "backup*.h5")
         if self._path.exists():
             self._open()
-        fit.at_rest = lambda last: schedule.at_rest(self.save, last)
+        fit.at_rest = lambda last: schedule._at_rest(self.save, last)
 
     def begin(self, model: keras.Model, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         """Starts the fit: from the backup, if there is one."""

@@ -42,8 +42,8 @@ def restore(callbacks: Callbacks, states: Mapping[str, Any]) -> None:
 
 def training_settings(callbacks: Callbacks) -> dict[str, Any]:
     """The settings of the callbacks that decide what is learned."""
-    deciding = [c for c in callbacks if hasattr(c, "training_settings")]
-    found = {key: settings.outline(c.training_settings()) for key, c in _keyed(deciding)}
+    deciding = [c for c in callbacks if hasattr(c, "_training_settings")]
+    found = {key: settings.outline(c._training_settings()) for key, c in _keyed(deciding)}
     return {"in use": sorted(found), **found}
 
 

@@ -30,7 +30,7 @@ def run(
         listed.append(progress)
         resources.callback(progress.close)
     # Without a callback that saves, stopping gently would only hide the signal.
-    if any(getattr(callback, "saves_on_stop", False) for callback in listed):
+    if any(getattr(callback, "_saves_on_stop", False) for callback in listed):
         resources.enter_context(interrupts.deferred(lambda n: setattr(engine, "signal", n)))
     hooks = keras.callbacks.CallbackList(
         listed,

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from keras_marl.experiments import Run, bookkeeping, training
-from keras_marl.experiments.runs import find_runs
+from keras_marl.experiments.runs import find_runs, progress
 from keras_marl.saving import tables
 from tests.cli.test_command import command, in_a_folder  # noqa: F401
 
@@ -27,7 +27,7 @@ def test_a_sweep_outlasts_a_bad_trial_and_ctrl_c_and_repeats_nothing(eager, monk
     with monkeypatch.context() as patch:
         patch.setattr(bookkeeping.Bookkeeper, "on_epoch_end", interrupt)
         assert "again to go on" in command(line, code=130)
-    assert Run("all/gamma=0.5,seed=0").progress() == 1
+    assert progress(Run("all/gamma=0.5,seed=0")) == 1
 
     output = command(f"{line} --workers 1", code=1)
     assert "1 of 2 trials failed. The first was gamma=7,seed=0: `gamma` must be" in output
@@ -59,7 +59,7 @@ def test_tune_stops_the_poor_trial_and_leaves_ordinary_runs(monkeypatch, tmp_pat
     assert "Stopped max_episode_length=2,seed=0 at 25%" in output and "Trainable" not in output
     assert states() == ["finished", "stopped"]
     poor, good = find_runs("all")
-    assert (poor.progress(), good.progress()) == (2, 8)
+    assert (progress(poor), progress(good)) == (2, 8)
     assert poor.model_path().is_file() and "worse half" in poor.record["reason"]
     assert "Skipping 2 of 2" in command(line)
     command("plot all")

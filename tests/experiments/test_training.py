@@ -8,6 +8,7 @@ import pytest
 
 from keras_marl import experiments
 from keras_marl.experiments import Run
+from keras_marl.experiments.runs import progress
 from keras_marl.saving import tables
 from tests.experiments.helpers import SMALL, logged_run
 from tests.tiny import Scripted, same
@@ -69,7 +70,7 @@ def test_validation_keeps_the_best_model_and_the_floor_stops_the_run(tmp_path):
     scripted = Scripted([0, 3, 0, 0, 9], "val_return")
     changes = {"episodes": 10, "validation_episodes": 1, "floor": 1, "patience": 2}
     run = train(tmp_path, changes, callbacks=[scripted])
-    assert (run.record["state"], run.progress()) == ("stopped", 8)
+    assert (run.record["state"], progress(run)) == ("stopped", 8)
     assert "floor" in run.record["reason"]
     assert same(weights(run), scripted.weights[1])
     assert same(weights(run, "last"), scripted.weights[3])
@@ -79,10 +80,10 @@ def test_validation_keeps_the_best_model_and_the_floor_stops_the_run(tmp_path):
 def test_a_target_stops_the_run_and_another_starts_from_it_with_its_own_rate(tmp_path):
     changes = {"monitor": "loss", "target": 2}
     first = train(tmp_path / "a", changes, callbacks=[Scripted([3, 1.5, 0], "loss")])
-    assert (first.record["state"], first.progress()) == ("stopped", 4)
+    assert (first.record["state"], progress(first)) == ("stopped", 4)
 
     second = train(tmp_path / "b", {"start_from": first, "episodes": 2, "learning_rate": 0})
-    assert (second.progress(), second.metrics()["episodes"].tolist()) == (2, [6])
+    assert (progress(second), second.metrics()["episodes"].tolist()) == (2, [6])
     assert same(*(run.trainer().actors["agent_0"].get_weights() for run in (first, second)))
 
 
@@ -94,7 +95,7 @@ def test_ctrl_c_leaves_a_model_in_a_new_numbered_folder(tmp_path, monkeypatch):
         run = train(None, callbacks=[at_epoch(0, lambda: signal.raise_signal(signal.SIGINT))])
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert (run.path.name, run.record["state"], run.progress()) == ("Coins-a2c-2", "interrupted", 2)
+    assert (run.path.name, run.record["state"], progress(run)) == ("Coins-a2c-2", "interrupted", 2)
     assert run.model_path().name == "model.keras"
 
 
