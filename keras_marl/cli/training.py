@@ -109,6 +109,7 @@ def train(config: str | None, resume: str | None, quiet: bool, **given: Any) -> 
     console.load_tensorflow()
     from keras_marl import experiments
     from keras_marl.experiments.settings import merge
+    from keras_marl.experiments.training import train_until_signal
 
     settings = merge(experiments.read_settings(config) if config else {}, read_options(given))
     if resume:
@@ -120,7 +121,7 @@ def train(config: str | None, resume: str | None, quiet: bool, **given: Any) -> 
         settings, resuming = original.read_settings(flags, settings, resuming)
     if resuming and "out" not in settings:
         raise click.UsageError("--resume needs the run's folder, after it or in --out.")
-    run = experiments.train(settings, resume=resuming, verbose=0 if quiet else "auto")
+    run = train_until_signal(settings, resume=resuming, verbose=0 if quiet else "auto")
     if run.record["state"] == "interrupted":
         click.echo(f"Go on with: keras-marl train --resume {shlex.quote(str(run.path))}", err=True)
         raise click.exceptions.Exit(128 + signal.Signals[run.record["reason"]])

@@ -88,7 +88,7 @@ class Sweep:
 
 def run_trial(folder: Path, trial: Trial, **options: Any) -> Run:
     gc.collect()  # the trainer of the trial before, and its replay
-    run = training.train(trial.settings, folder / trial.name, resume=True, **options)
+    run = training.train_until_signal(trial.settings, folder / trial.name, resume=True, **options)
     write_record(run, trial=trial.settings)
     return run
 

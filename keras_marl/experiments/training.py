@@ -9,6 +9,7 @@ import platform
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from signal import Signals
 from typing import Any
 
 import filelock
@@ -32,6 +33,7 @@ from keras_marl.experiments.settings import (
 )
 from keras_marl.saving import atomic, tables
 from keras_marl.trainer import MultiAgentTrainer
+from keras_marl.training import interrupts
 
 _LIBRARIES = ("keras", "tensorflow", "numpy", "gymnasium", "pettingzoo", "mpe2")
 _FIT_ARGUMENTS = (
@@ -57,6 +59,8 @@ def train(
 ) -> Run:
     """Trains, and writes all that comes of it into one folder. It never overwrites another run.
 
+    Ctrl-C and SIGTERM save the run, and then raise as they do in `fit`.
+
     Args:
         settings: A dict, or a TOML file, of the settings listed in `docs/command.md`.
         out: The folder; by default a new one in `runs`.
@@ -70,6 +74,21 @@ def train(
     >>> run = train({"env": "tag", "algorithm": "mappo", "episodes": 200}, "runs/tag")
     >>> run.metrics()["return/adversary"]
     """
+    run = train_until_signal(settings, out, resume=resume, callbacks=callbacks, verbose=verbose)
+    if run.record["state"] == "interrupted":
+        raise interrupts.exception_for(Signals[run.record["reason"]])
+    return run
+
+
+def train_until_signal(
+    settings: Mapping[str, Any] | PathLike | None,
+    out: PathLike | None = None,
+    *,
+    resume: bool,
+    callbacks: Sequence[keras.callbacks.Callback] = (),
+    verbose: str | int,
+) -> Run:
+    """As `train`, but it returns an interrupted run too, for its caller to stop."""
     given = (
         read_settings(settings)
         if isinstance(settings, str | os.PathLike)

@@ -1,7 +1,6 @@
 """All round the loop of a fit: its callbacks, its backup, and signals."""
 
 import contextlib
-import signal
 import sys
 from collections.abc import Sequence
 
@@ -60,9 +59,7 @@ def run(
         done = f"{fit.position:,} of {fit.plan.total:,} {fit.plan.unit}"
         print(f"Saved and stopped by {engine.signal.name} after {done}.", file=sys.stderr)
         # Not a return: the script would take the agents for trained, and begin its next fit.
-        raise (
-            KeyboardInterrupt if engine.signal == signal.SIGINT else SystemExit(128 + engine.signal)
-        )
+        raise interrupts.exception_for(engine.signal)
 
 
 def _open_backups(fit: Fit, callbacks: Sequence[keras.callbacks.Callback]) -> Backups | None:

@@ -33,3 +33,8 @@ def deferred(notify: Callable[[signal.Signals], None]) -> Iterator[None]:
         yield
     finally:
         release()
+
+
+def exception_for(number: signal.Signals) -> BaseException:
+    """What stops the script, once a deferred signal has been served."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

@@ -9,7 +9,6 @@ import pytest
 from click.testing import CliRunner
 
 import keras_marl
-from keras_marl import experiments
 from keras_marl.cli import main
 from keras_marl.experiments import Run
 from tests.experiments.helpers import logged_run
@@ -93,7 +92,7 @@ def test_options_override_a_config_file(monkeypatch):
     def train(settings, **arguments):
         raise ValueError(json.dumps(settings))
 
-    monkeypatch.setattr(experiments, "train", train, raising=False)
+    monkeypatch.setattr("keras_marl.experiments.training.train_until_signal", train)
     Path("c.toml").write_text("env='tag'\nsteps=5\nout='o'\n[algorithm]\ntau=0.5\ngamma=0.1")
     line = (
         "train --config c.toml --episodes 1e3 -e num_good=2 -a agent=ddpg --actor gru --units 8,4"

@@ -87,15 +87,17 @@ def test_a_target_stops_the_run_and_another_starts_from_it_with_its_own_rate(tmp
     assert same(*(run.trainer().actors["agent_0"].get_weights() for run in (first, second)))
 
 
-def test_ctrl_c_leaves_a_model_in_a_new_numbered_folder(tmp_path, monkeypatch):
+def test_ctrl_c_stops_the_script_and_leaves_a_model_in_a_new_numbered_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     logged_run(tmp_path / "runs" / "Coins-a2c-1", [1])
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        run = train(None, callbacks=[at_epoch(0, lambda: signal.raise_signal(signal.SIGINT))])
+        with pytest.raises(KeyboardInterrupt):
+            train(None, callbacks=[at_epoch(0, lambda: signal.raise_signal(signal.SIGINT))])
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert (run.path.name, run.record["state"], progress(run)) == ("Coins-a2c-2", "interrupted", 2)
+    run = Run("runs/Coins-a2c-2")
+    assert (run.record["state"], progress(run)) == ("interrupted", 2)
     assert run.model_path().name == "model.keras"
 
 
