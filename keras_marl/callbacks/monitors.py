@@ -1,7 +1,7 @@
 """Whether more of a log is better."""
 
-_HIGHER_IS_BETTER = ("return", "reward", "success", "win", "pipes")
-_LOWER_IS_BETTER = ("loss", "collisions", "stalls", "distance")
+_HIGHER_IS_BETTER = ("return", "reward", "success", "win", "pipes", "kills")
+_LOWER_IS_BETTER = ("loss", "collisions", "stalls", "deaths", "distance")
 
 
 def _direction_of(log: str) -> str | None:

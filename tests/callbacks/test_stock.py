@@ -44,9 +44,9 @@ def test_early_stopping_restores_weights_but_not_counters(trainer, fit):
     assert fit(2)["episodes"] == [12]
 
 
-def test_a_loss_is_better_when_lower(fit):
-    script = Scripted([3, 2, 4, 1], "critic_loss/agent")
-    assert len(fit(8, script, callbacks.EarlyStopping("critic_loss/agent"))["return"]) == 3
+@pytest.mark.parametrize("log", ["critic_loss/agent", "deaths"])
+def test_a_loss_is_better_when_lower(fit, log):
+    assert len(fit(8, Scripted([3, 2, 4, 1], log), callbacks.EarlyStopping(log))["return"]) == 3
 
 
 def test_a_monitor_that_cannot_work_is_refused_before_training(trainer, fit):
