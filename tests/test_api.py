@@ -1,0 +1,117 @@
+"""The public names, each of which is a promise, and the layers behind them."""
+
+import ast
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import keras
+import pytest
+
+ROOT = Path(__file__).parents[1]
+NAMES = {
+    "keras_marl": "MultiAgentTrainer Policy __version__ load_policy",
+    "keras_marl.algorithms": "A2C A3C3 DDPG DQN MADDPG MAPPO MATD3 PPO QMIX VDN",
+    "keras_marl.callbacks": """BackupAndRestore Callback Curriculum PrioritizedReplay TensorBoard
+        Tracker VideoRecorder WeightSaver""",
+    "keras_marl.communication": "Channel",
+    "keras_marl.envs": "CompiledEnv Transition check make names to_pettingzoo",
+    "keras_marl.experiments": "Run analyze cross_play evaluate play plot read_settings train",
+    "keras_marl.models": """Actor AttentionActor AttentionCritic Critic GRUActor GRUCritic LSTMActor
+        LSTMCritic MLPActor MLPCritic MessageHead""",
+}
+# What a class adds to Keras's own. Those left out add no method.
+METHODS = {
+    "MultiAgentTrainer": "actors critics policy",
+    "Policy": "reset",
+    "Callback": "on_episode_end",
+    "Curriculum": "get_state set_state",
+    "Tracker": "on_episode_end",
+    "VideoRecorder": "on_episode_end",
+    "WeightSaver": "get_state on_episode_end set_state",
+    "Channel": "from_config get_config",
+    "CompiledEnv": """action_space alive central_state legal_actions observation_space observe
+        positions reset senders step""",
+    "Run": "env metrics model_path trainer",
+}
+# Their arguments have pages of their own, and their methods are the package's business.
+TEMPLATES = {"keras_marl.algorithms": "algorithms.md", "keras_marl.models": "your-own-network.md"}
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def code_words(text):
+    text = re.sub(r"```.*?```", "", text, flags=re.S)
+    return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", text))))
+
+
+def members(module):
+    return {name: getattr(importlib.import_module(module), name) for name in NAMES[module].split()}
+
+
+def arguments(function):
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)} - {
+        "self"
+    }
+
+
+def added_methods(kind):
+    bases = [base for base in (keras.Model, keras.callbacks.Callback) if issubclass(kind, base)]
+    inherited = {"save_assets", "load_assets"}.union(*map(dir, bases))  # Keras calls those two
+    return {
+        name
+        for name, value in inspect.getmembers(kind)
+        if inspect.isfunction(value) or inspect.ismethod(value) or isinstance(value, property)
+        if not name.startswith("_") and name not in inherited
+    }
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_the_public_names_are_pinned_and_documented(module):
+    assert sorted(importlib.import_module(module).__all__) == sorted(members(module))
+    sections = dict(re.findall(r"^## `(.*?)`\n(.*?)(?=^## |\Z)", page("api.md"), re.S | re.M))
+    assert sections.keys() == NAMES.keys()
+    assert members(module).keys() <= code_words(sections[module])
+    documented = code_words(sections[module])
+    documented |= code_words(page(TEMPLATES[module])) if module in TEMPLATES else set()
+    for name, member in members(module).items():
+        if callable(member) and name != "Policy":
+            made = member.__init__ if module in TEMPLATES else member
+            assert arguments(made) <= documented, name
+
+
+@pytest.mark.parametrize("module", [module for module in NAMES if module not in TEMPLATES])
+def test_the_public_methods_are_pinned_and_documented(module):
+    for name, kind in members(module).items():
+        if isinstance(kind, type):
+            assert added_methods(kind) == set(METHODS.get(name, "").split()), name
+            assert added_methods(kind) <= code_words(page("api.md")), name
+
+
+@pytest.mark.parametrize(
+    "method", ["fit", "evaluate", "policy", "export", "save", "save_weights", "load_weights"]
+)
+def test_the_trainers_arguments_are_documented(method):
+    trainer = members("keras_marl")["MultiAgentTrainer"]
+    assert arguments(getattr(trainer, method)) <= code_words(page("api.md"))
+
+
+def test_modules_import_only_from_the_rows_above_them():
+    cells = re.findall(r"^\| (`.*?) \|", page("architecture.md"), re.M)
+    rows = {part: row for row, cell in enumerate(cells) for part in re.findall(r"`(\w+)", cell)}
+    upward = set()
+    for path in (ROOT / "keras_marl").rglob("*.py"):
+        place = path.relative_to(ROOT / "keras_marl").with_suffix("")
+        if place.parts[0].startswith("__"):
+            continue
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("keras_marl"):
+                for alias in node.names:
+                    target = f"{node.module}.{alias.name}".split(".")[1]
+                    if rows.get(target, 0) > rows[place.parts[0]]:
+                        upward.add((place.as_posix(), target))
+    assert upward == {("models/network", "saving")}
