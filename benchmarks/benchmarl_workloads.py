@@ -46,15 +46,19 @@ class Spread(PettingZooClass):
         return make
 
 
+class Timer(Callback):
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        super().__init__()
+        self.stopwatch = stopwatch
+
+    def on_train_end(self, *_: Any) -> None:
+        if self.stopwatch.mark(self.experiment.total_frames):
+            raise Finished
+
+
 def main(workload: str, seconds: float) -> None:
     torch.set_num_threads(1)
     stopwatch = Stopwatch(seconds)
-
-    class Timer(Callback):
-        def on_train_end(self, *_: Any) -> None:
-            if stopwatch.mark(self.experiment.total_frames):
-                raise Finished
-
     if workload == "ippo":
         algorithm, settings = algorithms.IppoConfig.get_from_yaml(), IPPO
     else:
@@ -67,7 +71,8 @@ def main(workload: str, seconds: float) -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Finished):
         for name, value in (QUIET | settings | {"save_folder": folder}).items():
             setattr(config, name, value)
-        experiment.Experiment(task, algorithm, layers, 0, config, callbacks=[Timer()]).run()
+        callbacks = [Timer(stopwatch)]
+        experiment.Experiment(task, algorithm, layers, 0, config, callbacks=callbacks).run()
     stopwatch.report()
 
 

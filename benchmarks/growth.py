@@ -3,28 +3,37 @@
 import resource
 import sys
 
-import keras
+import click
 from contenders import measure
 from stopwatch import Stopwatch
 
-USUAL = {"agents": 3, "envs": 16, "replay": 50_000, "length": 4}
-ALGORITHMS = ("maddpg", "ppo", "ppo_unshared")
+USUAL = {"agents": 3, "envs": 16, "replay": 50_000, "length": 1}
+# An algorithm, and after a `+`, what is ten times larger.
+CASES = [
+    *(f"ppo{grown}" for grown in ("", "+agents", "+envs", "+length")),
+    *(f"maddpg{grown}" for grown in ("", "+agents", "+envs", "+replay", "+length")),
+]
 
 
-def run(case: str, seconds: float) -> None:
-    """Trains in this process. A case is an algorithm, and after a `+`, what is ten times larger."""
+def train(case: str, seconds: float) -> None:
+    import keras
+
     from keras_marl import MultiAgentTrainer, envs
     from keras_marl.algorithms import MADDPG, PPO
 
     name, _, grown = case.partition("+")
     sizes = {what: size * (10 if what == grown else 1) for what, size in USUAL.items()}
-    algorithm = PPO(share_parameters=name == "ppo", rollout_length=128)
+    algorithm = PPO(share_parameters=True, rollout_length=128)
     if name == "maddpg":
-        algorithm = MADDPG(replay_capacity=sizes["replay"])
-    trainer, stopwatch = MultiAgentTrainer(algorithm, seed=0), Stopwatch(seconds, warmup=0)
+        algorithm = MADDPG(share_parameters=False, replay_capacity=sizes["replay"])
+    trainer = MultiAgentTrainer(algorithm, seed=0)
+    stopwatch = Stopwatch(seconds * sizes["length"], warmup=0)
+    # A replay takes its memory as it fills, so a larger one is full before the run ends.
+    least = sizes["replay"] if name == "maddpg" and grown != "agents" else 0
 
     def after_iteration(batch: int, logs: dict[str, float]) -> None:
-        trainer.stop_training = bool(logs["updates"] and stopwatch.mark(int(logs["steps"])))
+        over = logs["updates"] and stopwatch.mark(int(logs["steps"]))
+        trainer.stop_training = bool(over and logs["steps"] >= least)
 
     trainer.fit(
         envs.make("spread", N=sizes["agents"]),
@@ -34,3 +43,22 @@ def run(case: str, seconds: float) -> None:
         verbose=0,
     )
     stopwatch.report(peak=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+
+
+@click.command(help=__doc__)
+@click.argument("cases", nargs=-1, type=click.Choice(CASES))
+@click.option("--seconds", default=4.0, help="How long a run of the usual length is timed.")
+def main(cases: tuple[str, ...], seconds: float) -> None:
+    for case in cases or CASES:
+        run = measure("growth.py", case, seconds)
+        click.echo(
+            f"{case}: {run['rate']:,.0f} steps/s, first update at {run['start']:.1f} s, "
+            f"peak {run['peak']:,.0f} MiB"
+        )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3 and sys.argv[1] in CASES and sys.argv[2][0].isdigit():  # from `measure`
+        train(sys.argv[1], float(sys.argv[2]))
+    else:
+        main()

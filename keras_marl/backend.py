@@ -3,6 +3,7 @@
 Functions here take and return nested records whose fields may be `None`.
 """
 
+import contextvars
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,9 @@ if keras.backend.backend() != "tensorflow":
         f"keras_marl needs Keras on TensorFlow, but it runs on {keras.backend.backend()!r}. "
         "Set KERAS_BACKEND=tensorflow before importing either."
     )
+
+# Whether a program is being traced. Exports and users' own graphs cannot hold XLA's operations.
+_tracing = contextvars.ContextVar("tracing", default=False)
 
 
 class Compiled:
@@ -57,7 +61,11 @@ class Compiled:
             return result_leaves
 
         function = tf.function(flat, jit_compile=True, autograph=False)
-        program = function.get_concrete_function(*map(tf.TensorSpec.from_tensor, tensors))
+        token = _tracing.set(True)
+        try:
+            program = function.get_concrete_function(*map(tf.TensorSpec.from_tensor, tensors))
+        finally:
+            _tracing.reset(token)
         return program, result_structures[-1]
 
 
@@ -154,7 +162,7 @@ def cond(predicate: Tensor, if_true: Callable[[], Any], otherwise: Any) -> Any:
 
 def barrier(record: Any) -> Any:
     """The same values, computed once: XLA would redo cheap work in every element that uses it."""
-    if tf.executing_eagerly():
+    if tf.executing_eagerly() or not _tracing.get():
         return record
     leaves, structure = optree.tree_flatten(tree_map(tf.convert_to_tensor, record))
     held = xla.optimization_barrier(*leaves)
@@ -175,6 +183,24 @@ def gradients(
         for gradient, value in zip(found, values)
     ]
     return dense, extra
+
+
+def product(rows: Tensor, kernel: Tensor) -> Tensor:
+    """`rows @ kernel`, with a gradient that suits a kernel of few columns.
+
+    XLA is five times as quick with the short side of a result first, so it is transposed after.
+    """
+
+    @tf.custom_gradient
+    def multiply(rows: Tensor, kernel: Tensor) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        def gradient(above: Tensor) -> tuple[Tensor, Tensor]:
+            flipped = barrier(tf.matmul(above, rows, transpose_a=True))
+            return tf.matmul(above, kernel, transpose_b=True), tf.linalg.matrix_transpose(flipped)
+
+        return tf.matmul(rows, kernel), gradient
+
+    narrow = _tracing.get() and 1 < kernel.shape[-1] < 16
+    return (multiply if narrow else tf.matmul)(rows, tf.convert_to_tensor(kernel))
 
 
 def gather(array: Tensor, indices: Tensor, axis: int = 0, batch_axes: int = 0) -> Tensor:

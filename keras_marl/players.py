@@ -71,7 +71,7 @@ class FunctionPlayer(Player):
         super().__init__(name, spec, members)
         self.function = function
         try:
-            inspect.signature(function).bind({}, {})
+            inspect.signature(function).bind({}, infos={})
             self._takes_infos = "infos" in inspect.signature(function).parameters
         except (TypeError, ValueError):
             self._takes_infos = False

@@ -88,5 +88,9 @@ def _filled(sizes: Sequence[int], agents: np.ndarray, padded: Sequence[int] = ()
 def _side_by_side(values: Tensor, agents: np.ndarray) -> Tensor:
     if agents.size == 0:
         return None
-    gathered = backend.gather(values, agents, axis=2)
-    return ops.reshape(gathered, (*gathered.shape[:3], -1))
+    steps, num_envs, count, size = values.shape
+    # Whole rows, agent first as stacked critics take them: XLA would else copy number by number.
+    rows = ops.arange(steps * num_envs, dtype="int32")[:, None] * count + agents[:, None]
+    gathered = backend.gather(backend.barrier(ops.reshape(values, (-1, size))), rows)
+    gathered = ops.reshape(backend.barrier(gathered), (len(agents), steps, num_envs, -1))
+    return ops.transpose(gathered, (1, 2, 0, 3))

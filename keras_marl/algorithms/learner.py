@@ -195,7 +195,9 @@ class Learner:
                 for target, online in zip(*(self.parts.networks[r] for r in (role, role[7:]))):
                     follow(target, online)
         existing = self.parts.networks[role]
-        if len(existing) != len(signatures) or not all(map(_fits, existing, signatures)):
+        if len(existing) != len(signatures) or not all(
+            network.fits(signature) for network, signature in zip(existing, signatures)
+        ):
             raise ValueError(
                 f"{self.title} was built for other agents or spaces: its {role} networks take "
                 f"{_outline([n.sizes() for n in existing])} inputs -> outputs, but this env needs "
@@ -279,10 +281,6 @@ def follow(target: keras.Layer, online: keras.Layer, tau: float = 1.0) -> None:
     """Moves a target's weights a share `tau` of the way to the online ones."""
     for slow, fast in zip(target.weights, online.weights):
         slow.assign(fast if tau == 1 else slow + tau * (fast - slow))
-
-
-def _fits(network: Network, signature: Signature) -> bool:
-    return network.fits(signature)
 
 
 def _outline(signatures: Sequence[Signature]) -> str:

@@ -1,18 +1,19 @@
 """One network for each agent of a team, applied over the agent axis."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from keras import ops
 
 from keras_marl import backend
 from keras_marl.models.network import Network
-from keras_marl.tensors import merge, pad_to, pick, where
+from keras_marl.tensors import join, merge, pad_to, pick, where
 from keras_marl.types import Tensor, View
 
 
 class Bank:
-    """Networks of one role. Agents that share a network pass through it as one batch.
+    """Networks of one role. Agents that share a network pass through it as one batch,
+    and plain dense networks of equal sizes run stacked.
 
     Args:
         networks: Each agent's network.
@@ -34,20 +35,27 @@ class Bank:
         self.groups = list(members.values())
         self.memory_size = max(network.memory_size for network in networks)
         self.attends, self.radius = networks[0].attends, networks[0].radius
+        first, alone = networks[0], len(self.groups) == len(networks) > 1
+        self._stacked = (
+            alone
+            and len(set(observation_sizes)) == 1
+            and (used is None or bool((used == used[0]).all()))
+            and all(first.stacks_with(network) for network in networks[1:])
+        )
 
     def step(
         self, observations: Tensor, memory: Tensor, context: Tensor, links: Tensor = None
     ) -> tuple[Tensor, Tensor]:
         """Outputs and the next memory, all `[..., agent, size]`."""
+        if self._stacked and (context is not None or not self.networks[0].sizes().context_size):
+            return self._step_stacked(join(self._unpadded(observations, context, [0]))), None
         outputs, memories = [], []
         for group in self.groups:
             own, own_memory, own_context = (
                 None if values is None else pick(values, group, -2)
                 for values in (observations, memory, context)
             )
-            if own_context is not None and self._used is not None:
-                own_context = pick(own_context, used_columns(self._used, group), -1)
-            own = pick(own, range(self._observation_sizes[group[0]]), -1)
+            own, own_context = self._unpadded(own, own_context, group)
             output, own_memory = self.networks[group[0]].step(own, own_memory, own_context, links)
             outputs.append(output)
             memories.append(own_memory)
@@ -75,6 +83,22 @@ class Bank:
         if memory is None:
             memory = ops.zeros((*view.alive.shape[1:], self.memory_size))
         return backend.scan(advance, memory, (view, context))[1]
+
+    def _unpadded(self, observations: Tensor, context: Tensor, group: list[int]) -> list[Tensor]:
+        if context is not None and self._used is not None:
+            context = pick(context, used_columns(self._used, group), -1)
+        return [pick(observations, range(self._observation_sizes[group[0]]), -1), context]
+
+    def _step_stacked(self, inputs: Tensor) -> Tensor:
+        """One batched product for each layer, which runs and compiles quicker than one an agent."""
+
+        def read(find: Callable[[Network], Tensor]) -> Tensor:
+            weights = join([ops.expand_dims(find(network), 0) for network in self.networks], 0)
+            return weights[:, None] if len(weights.shape) == 2 else weights
+
+        rows = ops.transpose(ops.reshape(inputs, (-1, *inputs.shape[-2:])), (1, 0, 2))
+        outputs = ops.transpose(self.networks[0].run_stacked(rows, read), (1, 0, 2))
+        return ops.reshape(outputs, (*ops.shape(inputs)[:-1], outputs.shape[-1]))
 
 
 def used_columns(used: np.ndarray, group: Sequence[int]) -> list[int]:

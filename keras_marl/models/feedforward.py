@@ -14,6 +14,7 @@ from keras_marl.models.cloning import clone
 from keras_marl.models.network import (
     Encoder,
     Network,
+    Read,
     Signature,
     activation_config,
     layer_sizes,
@@ -49,6 +50,22 @@ class MLP(Network):
         for layer in self.hidden:
             features = layer(features)
         return features, None
+
+    def stacks_with(self, other: Network) -> bool:
+        def outline(network: Network) -> tuple[Any, ...]:
+            shapes = [weight.shape for weight in network.weights]
+            return type(network), network.settings(), network.sizes().head, shapes
+
+        # A subclass may compute something else with the same weights.
+        ours = type(self) in (MLPActor, MLPCritic, MessageHead)
+        return ours and self.encoder is None and outline(self) == outline(other)
+
+    def run_stacked(self, inputs: Tensor, read: Read) -> Tensor:
+        for index in range(len(self.hidden)):
+            kernel = read(lambda network, index=index: network.hidden[index].kernel)
+            bias = read(lambda network, index=index: network.hidden[index].bias)
+            inputs = self.activation(ops.matmul(inputs, kernel) + bias)
+        return self.run_head(inputs, read)
 
 
 @register
@@ -103,8 +120,8 @@ class MessageHead(MLP):
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "size": self.size}
 
-    def step(self, *inputs: Tensor, **named: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.tanh(super().step(*inputs, **named)[0]), None
+    def run_head(self, features: Tensor, read: Read) -> Tensor:
+        return ops.tanh(super().run_head(features, read))
 
 
 class Custom(Network):

@@ -8,11 +8,13 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_marl import checks
+from keras_marl import backend, checks
 from keras_marl.spaces import ObservationLayout, space_from_config, space_to_config
 from keras_marl.types import Tensor
 
 register = keras.saving.register_keras_serializable("keras_marl")
+# Given how to find a weight in a network, returns that of one network, or of several stacked.
+Read = Callable[[Callable[[Any], Tensor]], Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +93,14 @@ class Network(keras.Model):
     def fits(self, signature: Signature) -> bool:
         """Whether these weights serve for `signature` too."""
         return dataclasses.replace(signature, entities=self.sizes().entities) == self.sizes()
+
+    def stacks_with(self, other: "Network") -> bool:
+        """Whether `run_stacked` can run both at once."""
+        return False
+
+    def run_stacked(self, inputs: Tensor, read: Read) -> Tensor:
+        """The outputs of several networks like this one, for inputs `[network, batch, size]`."""
+        raise NotImplementedError
 
     def instantiate(self, signature: Signature, name: str) -> Self:
         """A new network like this template, with weights of its own."""
@@ -173,15 +183,24 @@ class Network(keras.Model):
             rows(context, signature.context_size),
             None if links is None else rows(links, links.shape[-1]),
         )
-        outputs = self.head(ops.reshape(features, (-1, features.shape[-1])))
-        if signature.head == "gaussian":
-            outputs = ops.concatenate([outputs, ops.zeros_like(outputs) + self.log_deviation], -1)
-        elif signature.head == "dueling":
-            advantages = outputs[:, 1:]
-            outputs = outputs[:, :1] + advantages - ops.mean(advantages, -1, keepdims=True)
+        features = ops.reshape(features, (-1, features.shape[-1]))
+        if not self.head.built:
+            self.head.build(features.shape)
+        outputs = self.run_head(features, lambda weight: weight(self))
         if memory is not None:
             memory = ops.reshape(memory, (*leading, self.memory_size))
         return ops.reshape(outputs, (*leading, outputs.shape[-1])), memory
+
+    def run_head(self, features: Tensor, read: Read) -> Tensor:
+        outputs = backend.product(features, read(lambda network: network.head.kernel))
+        outputs += read(lambda network: network.head.bias)
+        if self.sizes().head == "gaussian":
+            deviations = ops.zeros_like(outputs) + read(lambda network: network.log_deviation)
+            return ops.concatenate([outputs, deviations], -1)
+        if self.sizes().head == "dueling":
+            advantages = outputs[..., 1:]
+            return outputs[..., :1] + advantages - ops.mean(advantages, -1, keepdims=True)
+        return outputs
 
 
 class Encoder(keras.layers.Layer):

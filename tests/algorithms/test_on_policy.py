@@ -60,6 +60,17 @@ def test_ppo_learns_nothing_from_an_action_that_has_gained_enough():
     assert result["actor_loss"] == approx(-1.2 * 2) and result["actor_gradient_norm"] == 0
 
 
+@pytest.mark.parametrize(("max_kl", "updates"), [(0.2, 1), (0.3, 5), (False, 5)])
+def test_updates_end_once_the_policy_has_moved_by_max_kl(max_kl, updates):
+    options = {"update_epochs": 5, "max_kl": max_kl}
+    roster = make_roster(PPO(**SETTINGS | options), make_spec())
+    set_head(roster, "actor")
+    set_head(roster, "critic")
+    # With no advantage it stays at twice the old chance: a divergence of log(2)**2 / 2 = 0.24.
+    steps = with_chances(experience(roster, rewards=0, terminated=True), 0.25)
+    assert teach(roster, steps)["updates"] == updates
+
+
 def test_returns_and_advantages_are_normalised_for_each_network():
     normalised = {"normalize_returns": True, "normalize_advantages": True}
     roster = make_roster(A2C(**SETTINGS | normalised), make_spec(2))

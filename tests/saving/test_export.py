@@ -265,7 +265,7 @@ def test_what_cannot_be_exported_is_explained(plain, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="nothing to export"):
         perturbed_trainer("random", Shuffle()).export(tmp_path / "out")
     monkeypatch.setitem(sys.modules, "tf2onnx", None)
-    with pytest.raises(ImportError, match=r"keras-marl\[onnx\]"):
+    with pytest.raises(ImportError, match=r"\[onnx\]"):
         plain.export(tmp_path / "out", format="onnx")
     assert not list(tmp_path.iterdir())
 

@@ -50,6 +50,7 @@ def mixed():
     return trainer
 
 
+@pytest.mark.slow
 def test_on_policy_and_replaying_teams_train_together_and_a_second_fit_does_not_compile(mixed):
     networks = mixed._engine.roster.layers()
     before = [flat_weights(network) for network in networks]
@@ -63,6 +64,7 @@ def test_on_policy_and_replaying_teams_train_together_and_a_second_fit_does_not_
     assert second["steps"] == 2 * first["steps"] and second["updates"] > first["updates"]
 
 
+@pytest.mark.slow
 def test_evaluation_repeats_and_changes_nothing(mixed):
     def everything():
         slots = [np.ravel(v) for o in mixed._engine.roster.optimizers() for v in o.variables]

@@ -145,7 +145,7 @@ def test_save_takes_only_a_keras_name(tmp_path):
 def test_summary_lists_teams_networks_and_sizes(capsys):
     env = Coins(("red_0", "red_1", "[blue]"))
     trainer = built({"red_*": algorithm("QMIX", messages=MessageHead(2)), "[blue]": "random"}, env)
-    trainer.summary()
+    trainer.summary(line_length=120)
     text = capsys.readouterr().out
     for part in ("red (QMIX)", "[blue] (random)", "MessageHead", "Mixer", "5 -> 2"):
         assert part in text

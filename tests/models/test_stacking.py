@@ -1,0 +1,74 @@
+"""The quicker ways to run dense networks give what the plain ones do."""
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from numpy.testing import assert_allclose
+
+from keras_marl import backend
+from keras_marl.models import GRUActor, MessageHead, MLPActor, MLPCritic
+from keras_marl.models.bank import Bank
+from tests.helpers import randomize
+from tests.models.test_networks import make, normal
+
+
+@pytest.mark.parametrize(
+    ("template", "head"),
+    [
+        (MLPActor((6, 5)), "gaussian"),
+        (MLPActor(()), "dueling"),
+        (MLPCritic(4, "silu"), "linear"),
+        (MessageHead(2), "linear"),
+    ],
+)
+def test_stacked_networks_give_the_outputs_and_gradients_of_each_alone(template, head):
+    networks = [make(template, context=2, head=head) for _ in range(3)]
+    randomize(*networks)
+    bank = Bank(networks, [3] * 3, np.array([[True, False, True]] * 3))
+    assert bank._stacked
+    variables = [variable for network in networks for variable in network.trainable_variables]
+    observations, context = normal(2, 4, 3, 5), normal(2, 4, 3, 3, seed=1)
+
+    def one_by_one(observations, context):
+        context = ops.take(context, [0, 2], axis=-1)
+        outputs = [
+            network.step(observations[..., i, :3], None, context[..., i, :])[0]
+            for i, network in enumerate(networks)
+        ]
+        return ops.stack(outputs, -2)
+
+    def differentiate(function, *inputs):
+        def loss():
+            outputs = function(*inputs)
+            return ops.sum(ops.sin(outputs)), outputs
+
+        gradients, outputs = backend.gradients(loss, variables)
+        return [outputs, *gradients]
+
+    stacked = backend.compile(
+        lambda *inputs: differentiate(lambda x, y: bank.step(x, None, y)[0], *inputs)
+    )(observations, context)
+    plain = differentiate(one_by_one, *map(ops.convert_to_tensor, (observations, context)))
+    for found, expected in zip(stacked, plain, strict=True):
+        assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_networks_that_differ_or_may_compute_something_else_are_not_stacked():
+    class Own(MLPActor):
+        pass
+
+    for templates in (
+        (MLPActor(4), MLPActor(5)),
+        (MLPActor(4), MLPActor(4, "tanh")),
+        (GRUActor(4), GRUActor(4)),
+        (Own(4), Own(4)),
+    ):
+        assert not Bank([make(template) for template in templates], [3, 3])._stacked
+
+
+def test_a_network_trains_in_a_plain_keras_fit():
+    network = make(MLPActor(8))
+    network.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=False)
+    losses = network.fit(normal(32, 3), np.ones((32, 2)), epochs=5, verbose=0).history["loss"]
+    assert losses[-1] < losses[0] / 2
