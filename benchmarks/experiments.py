@@ -49,10 +49,11 @@ def greedy_and_sampled(env: Any) -> Any:
 def particle_worlds() -> None:
     real = functools.partial(simple_spread_v4.parallel_env, continuous_actions=True)
     spread = envs.make("spread", continuous_actions=True)
-    base = Experiment(spread, None, 2_000_000, trials=played_in(real))
+    base = Experiment(spread, None, 2_000_000, seeds=(0, 1, 2), trials=played_in(real))
     compare("spread", base, maddpg=MADDPG())
 
-    base = Experiment("spread", None, 2_000_000, trials=played_in(simple_spread_v4.parallel_env))
+    real = functools.partial(simple_spread_v4.parallel_env, continuous_actions=False)
+    base = Experiment("spread", None, 4_000_000, seeds=(0, 1, 2), trials=played_in(real))
     compare("discrete_spread", base, vdn=VDN())
     compare("discrete_spread", dataclasses.replace(base, steps=5_000_000), mappo=MAPPO())
 

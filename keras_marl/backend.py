@@ -203,6 +203,12 @@ def product(rows: Tensor, kernel: Tensor) -> Tensor:
     return (multiply if narrow else tf.matmul)(rows, tf.convert_to_tensor(kernel))
 
 
+def reinterpret(values: Tensor, dtype: str) -> Tensor:
+    """The same 32 bits as another type; a bool counts as 0 or 1."""
+    convert = tf.cast if "bool" in (dtype, values.dtype.name) else tf.bitcast
+    return convert(values, dtype)
+
+
 def gather(array: Tensor, indices: Tensor, axis: int = 0, batch_axes: int = 0) -> Tensor:
     """`take` for indices known to be in range; the first `batch_axes` axes pair up."""
     return tf.gather(array, indices, axis=axis, batch_dims=batch_axes)

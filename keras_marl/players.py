@@ -146,6 +146,17 @@ class Lineup:
         numbers = self._distributions.to_numbers(actions)
         return Decision(actions, new_carries, records, reported), numbers
 
+    def ask_functions(self, num_envs: int, raw: Callable[[int], Any]) -> np.ndarray | None:
+        """The `given` of `act`, from `raw(env)`: that env's observations and infos by agent."""
+        if not self.functions:
+            return None
+        given = np.zeros((num_envs, len(self.spec.agents), self.spec.action_width), "float32")
+        for index, numbers in enumerate(given):
+            observations, infos = raw(index)
+            for player in self.functions:
+                player.choose(observations, infos, numbers)
+        return given
+
     def merge(self, actions: Sequence[Tensor], alive: Tensor) -> Tensor:
         """Each player's action vectors as one tensor over all agents, zero unless alive."""
         return where(alive, merge(actions, self._places, -2))

@@ -123,8 +123,7 @@ class Recorder:
     ) -> Recording:
         """Plays one episode, or its first `most_steps` steps."""
         envs: Any = self._envs or arena.vector_env(1)
-        spec = self.lineup.spec
-        recording = Recording(spec, arena.source if arena.simulator else None)
+        recording = Recording(self.lineup.spec, arena.source if arena.simulator else None)
         view, carries = envs.reset(seed), self.lineup.initial_carries(envs.num_envs)
 
         def look() -> None:
@@ -136,13 +135,7 @@ class Recorder:
 
         for step in range(most_steps):
             look()
-            given = None
-            if self.lineup.functions:
-                given = np.zeros((envs.num_envs, len(spec.agents), spec.action_width), "float32")
-                for index, own in enumerate(given):
-                    observations, infos = envs.raw(index)
-                    for player in self.lineup.functions:
-                        player.choose(observations, infos, own)
+            given = self.lineup.ask_functions(envs.num_envs, envs.raw)
             # Two indices, so that no key is one of those that the simulator makes from this seed.
             key = backend.make_key(seed, 0, step)
             carries, numbers, contacts = self._act(

@@ -10,6 +10,7 @@ from keras_marl import backend
 from keras_marl.backend import Random
 from keras_marl.players import Lineup
 from keras_marl.rollout.collector import Learn, Report, Request, narrow
+from keras_marl.rollout.exchange import Exchange
 from keras_marl.rollout.flaws import find_flaws, refuse_flaws
 from keras_marl.rollout.turns import Turns
 from keras_marl.types import Tensor, Trajectory, View, tree_map
@@ -28,7 +29,7 @@ class SteppedCollector:
     ) -> None:
         self.num_envs, self.length = num_envs, length
         self._lineup, self._reads = lineup, reads
-        self._act = backend.compile(self._decide)
+        self._act = Exchange(self._decide)
         self._learn = learn and backend.compile(learn)
         self.programs = [program for program in (self._learn, self._act) if program]
 
@@ -47,14 +48,10 @@ class SteppedCollector:
         rows, reports, episodes = [], [], 0
         for key in keys[: request.length]:
             view = self._view
-            self.carries, decided = self._act(
-                view._replace(state=None),
-                self.carries,
-                key,
-                request.epsilons,
-                self._ask_functions(),
+            given = self._lineup.ask_functions(self.num_envs, self._envs.raw)
+            (numbers, metrics, noted), self.carries = self._act(
+                (view._replace(state=None), key, request.epsilons, given), self.carries
             )
-            numbers, metrics, noted = backend.to_numpy(decided)
             with self._closing_on_error():
                 outcome, following = self._envs.step(numbers)
             self._view, next_view = (narrow(v, self._reads) for v in (following, outcome.view))
@@ -92,23 +89,11 @@ class SteppedCollector:
         envs, self.carries, steps = state
         self._view, self.steps = narrow(self._envs.set_state(envs), self._reads), int(steps)
 
-    def _decide(
-        self, view: View, carries: Any, key: Tensor, epsilons: Tensor, given: Tensor
-    ) -> tuple[Any, Any]:
+    def _decide(self, arrays: tuple[View, Tensor, Tensor, Tensor], carries: Any) -> tuple[Any, Any]:
+        view, key, epsilons, given = arrays
         decision, numbers = self._lineup.act(view, carries, Random(key), epsilons, given)
         noted = (decision.actions, decision.record) if self._learn else None
-        return decision.carry, (numbers, decision.metrics, noted)
-
-    def _ask_functions(self) -> np.ndarray | None:
-        if not self._lineup.functions:
-            return None
-        spec = self._lineup.spec
-        given = np.zeros((self.num_envs, len(spec.agents), spec.action_width), "float32")
-        for index, numbers in enumerate(given):
-            observations, infos = self._envs.raw(index)
-            for player in self._lineup.functions:
-                player.choose(observations, infos, numbers)
-        return given
+        return (numbers, decision.metrics, noted), decision.carry
 
     def _require_finite(self, view: View, rewards: np.ndarray, next_view: View) -> None:
         arrays = (view.observations, view.state, rewards, next_view.observations, next_view.state)
