@@ -9,11 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_marl import MultiAgentTrainer
+from keras_marl import MultiAgentTrainer, experiments
 from keras_marl.algorithms import PPO, QMIX
 from keras_marl.callbacks import BackupAndRestore, PrioritizedReplay, WeightSaver
+from keras_marl.experiments import runs
 from keras_marl.models import GRUActor, MessageHead, MLPActor
 from keras_marl.saving import archive
+from tests.experiments.helpers import SMALL
 from tests.tiny import Coins
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -30,7 +32,15 @@ def outputs(actor):
     return (found[0] if actor.memory_size else found).numpy().tolist()
 
 
-def main():
+def write_run():
+    folder = FIXTURES / f"run_{runs.FORMAT}"
+    shutil.rmtree(folder, ignore_errors=True)
+    experiments.train(SMALL | {"episodes": 4}, folder, verbose=0)
+    shutil.rmtree(folder / "logs")  # TensorBoard's own format, in files named after the machine
+    (folder / ".lock").unlink(missing_ok=True)
+
+
+def write_weights():
     folder = FIXTURES / f"weights_{archive.VERSION}"
     shutil.rmtree(folder, ignore_errors=True)
     # Each team states the two sizes that are not recorded as settings when left to default.
@@ -60,4 +70,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    write_weights()
+    write_run()

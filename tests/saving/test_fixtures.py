@@ -7,6 +7,8 @@ import keras
 import numpy as np
 import pytest
 
+from keras_marl import experiments, load_policy
+from keras_marl.experiments import runs
 from keras_marl.saving import archive
 from tests.saving.make_fixtures import FIXTURES, fit, outputs
 from tests.tiny import scrambled
@@ -44,3 +46,12 @@ def test_a_backup_goes_on(folder, expected, tmp_path, eager):
     history = fit(keras.saving.load_model(folder / "trainer.keras"), 6, tmp_path).history
     assert history["episodes"] == [2, 4, 6] and history["return"][:2] == expected["return"]
     assert history["steps"][2] > expected["steps"][1] and np.isfinite(history["loss"][2])
+
+
+@pytest.mark.parametrize("version", range(1, runs.FORMAT + 1))
+def test_a_run_folder_opens_and_goes_on(version, tmp_path, eager):
+    folder = shutil.copytree(FIXTURES / f"run_{version}", tmp_path / "run")
+    before = experiments.Run(folder).metrics()["return"].tolist()
+    assert set(load_policy(folder)({"agent_0": np.zeros(3, "float32")})) == {"agent_0"}
+    metrics = experiments.train({"episodes": 6}, folder, resume=True, verbose=0).metrics()
+    assert metrics["episodes"].tolist() == [2, 4, 6] and metrics["return"][:2].tolist() == before
