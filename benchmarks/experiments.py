@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import numpy as np
 from experiment import Experiment
 from mpe2 import simple_spread_v4
@@ -51,6 +52,20 @@ def particle_worlds() -> None:
     spread = envs.make("spread", continuous_actions=True)
     base = Experiment(spread, None, 2_000_000, seeds=(0, 1, 2), trials=played_in(real))
     compare("spread", base, maddpg=MADDPG())
+    falling = functools.partial(
+        keras.optimizers.schedules.CosineDecay, decay_steps=60_000, alpha=0.02
+    )
+    tuned = MADDPG(
+        actor=MLPActor((96, 96), "silu"),
+        critic=MLPCritic((128, 128), "silu"),
+        share_parameters=True,
+        gamma=0.9,
+        noise_scale=0.2,
+        update_every=50,
+        learning_rate=falling(2e-3),
+        critic_learning_rate=falling(3e-3),
+    )
+    compare("spread", dataclasses.replace(base, steps=3_000_000), tuned_maddpg=tuned)
 
     real = functools.partial(simple_spread_v4.parallel_env, continuous_actions=False)
     base = Experiment("spread", None, 4_000_000, seeds=(0, 1, 2), trials=played_in(real))
