@@ -87,7 +87,7 @@ def test_agents_keep_names_that_are_not_strings():
     env.possible_agents = list(env.script)
     env.info = lambda agent: {"action_mask": [0, 1, 0], "hint": 2}
 
-    def follow(observations, infos):
+    def follow(observations, *, infos):
         return {agent: infos[agent]["hint"] for agent in observations}
 
     policy = build({"7": follow, "*red*": DQN(**LINEAR_VALUES)}, env).policy()
