@@ -61,10 +61,12 @@ class MLP(Network):
         return ours and self.encoder is None and outline(self) == outline(other)
 
     def run_stacked(self, inputs: Tensor, read: Read) -> Tensor:
+        def run_layer(index: int, features: Tensor) -> Tensor:
+            product = ops.matmul(features, read(lambda network: network.hidden[index].kernel))
+            return self.activation(product + read(lambda network: network.hidden[index].bias))
+
         for index in range(len(self.hidden)):
-            kernel = read(lambda network, index=index: network.hidden[index].kernel)
-            bias = read(lambda network, index=index: network.hidden[index].bias)
-            inputs = self.activation(ops.matmul(inputs, kernel) + bias)
+            inputs = run_layer(index, inputs)
         return self.run_head(inputs, read)
 
 
