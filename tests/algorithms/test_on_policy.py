@@ -13,6 +13,7 @@ from tests.helpers import (
     Clock,
     collect,
     experience,
+    first_learner,
     flat_weights,
     make_roster,
     make_spec,
@@ -68,7 +69,8 @@ def test_updates_end_once_the_policy_has_moved_by_max_kl(max_kl, updates):
     set_head(roster, "critic")
     # With no advantage it stays at twice the old chance: a divergence of log(2)**2 / 2 = 0.24.
     steps = with_chances(experience(roster, rewards=0, terminated=True), 0.25)
-    assert teach(roster, steps)["updates"] == updates
+    teach(roster, steps)
+    assert int(first_learner(roster).parts.optimizers["actor"].iterations) == updates
 
 
 def test_returns_and_advantages_are_normalised_for_each_network():
