@@ -8,7 +8,7 @@ from stopwatch import Stopwatch
 
 
 def main(seconds: float) -> None:
-    torch.set_num_threads(1)  # its fastest setting for networks this small
+    torch.set_num_threads(1)
     stopwatch, learner = Stopwatch(seconds), PPO("MlpPolicy", "CartPole-v1", seed=0)
     learner.learn(learner.n_steps)
     while not stopwatch.mark(learner.num_timesteps):

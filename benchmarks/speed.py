@@ -28,7 +28,7 @@ ROWS = {
     multiple=True,
     help="A peer, and the Python that has it.",
 )
-@click.option("--seconds", default=8.0, help="How long each run is timed.")
+@click.option("--seconds", default=5.0, help="How long each run is timed.")
 @click.option("--repeats", default=3)
 def main(
     rows: tuple[str, ...], pythons: tuple[tuple[str, str], ...], seconds: float, repeats: int
