@@ -2,13 +2,11 @@
 
 import sys
 
-import torch
 from stable_baselines3 import PPO
 from stopwatch import Stopwatch
 
 
 def main(seconds: float) -> None:
-    torch.set_num_threads(1)
     stopwatch, learner = Stopwatch(seconds), PPO("MlpPolicy", "CartPole-v1", seed=0)
     learner.learn(learner.n_steps)
     while not stopwatch.mark(learner.num_timesteps):
