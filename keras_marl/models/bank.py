@@ -90,7 +90,7 @@ class Bank:
         return [pick(observations, range(self._observation_sizes[group[0]]), -1), context]
 
     def _step_stacked(self, inputs: Tensor) -> Tensor:
-        """One batched product for each layer, which runs and compiles quicker than one an agent."""
+        """One batched product for each layer, which is quicker than one for each agent."""
 
         def read(find: Callable[[Network], Tensor]) -> Tensor:
             weights = join([ops.expand_dims(find(network), 0) for network in self.networks], 0)
