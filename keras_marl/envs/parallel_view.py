@@ -8,7 +8,7 @@ from pettingzoo import ParallelEnv
 
 from keras_marl.envs.adapters import resolve
 from keras_marl.envs.base import CompiledEnv
-from keras_marl.envs.simulator import Simulator, SteppedSimulator
+from keras_marl.envs.simulator import Simulator, SteppedSimulator, whereabouts
 from keras_marl.spaces import ActionLayout
 from keras_marl.types import Outcome, View
 
@@ -139,13 +139,7 @@ class _ParallelView(ParallelEnv):
             if view.legal is not None and action.discrete:
                 mask = _to_mask(action, view.legal[0, index, : action.size])
                 observations[agent] = {"observation": observations[agent], "action_mask": mask}
-            info: dict[str, Any] = dict(metrics)
-            if view.senders is not None:
-                senders = view.senders[0, index].tolist()
-                info["neighbors"] = [self.possible_agents[i] if i >= 0 else None for i in senders]
-            if view.positions is not None:
-                info["position"] = view.positions[0, index].copy()
-            infos[agent] = info
+            infos[agent] = metrics | whereabouts(self._spec, view, 0, index)
         return observations, infos
 
 

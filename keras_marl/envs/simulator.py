@@ -206,20 +206,31 @@ class SteppedSimulator:
 
     def raw(self, index: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """One env's observations and infos by agent, for the agents that are to act."""
-        view = tree_map(lambda values: values[index], backend.to_numpy(self.simulation.view))
+        view = backend.to_numpy(self.simulation.view)
         observations: dict[str, Any] = {}
         infos: dict[str, Any] = {}
-        for member in np.flatnonzero(view.alive):
+        for member in np.flatnonzero(view.alive[index]):
             agent, layout = self.spec.agents[member], self.spec.observations[member]
-            observations[agent] = layout.unflatten(view.observations[member])
-            infos[agent] = {}
+            observations[agent] = layout.unflatten(view.observations[index, member])
+            infos[agent] = whereabouts(self.spec, view, index, member)
             if view.legal is not None:
-                legal = view.legal[member, : self.spec.actions[member].size]
+                legal = view.legal[index, member, : self.spec.actions[member].size]
                 infos[agent]["action_mask"] = legal.astype(np.int8)
         return observations, infos
 
     def close(self, everything: bool = False) -> None:
         """There is nothing to release."""
+
+
+def whereabouts(spec: EnvSpec, view: View, env: int, member: int) -> dict[str, Any]:
+    """An agent's `neighbors` and `position`, as a Python env gives them in its infos."""
+    info: dict[str, Any] = {}
+    if view.senders is not None:
+        senders = view.senders[env, member].tolist()
+        info["neighbors"] = [spec.agents[i] if i >= 0 else None for i in senders]
+    if view.positions is not None:
+        info["position"] = view.positions[env, member].copy()
+    return info
 
 
 def _cast(value: Tensor, dtype: str) -> Tensor:

@@ -157,3 +157,14 @@ def test_stepping_from_python_is_seeded_and_draws_new_episodes():
 
     assert lucks(0) == lucks(0)
     assert len(set(lucks(0) + lucks(1))) == 12
+
+
+def test_a_function_is_told_the_neighbors_and_position_in_its_own_env():
+    senders = np.array([[[1, 2]] * 3, [[2, -1]] * 3], "int32")
+    positions = np.arange(12, dtype="float32").reshape(2, 3, 2)
+    env = Clock(senders=lambda state: senders, positions=lambda state: positions)
+    stepped = SteppedSimulator(Simulator(env), 2)
+    stepped.reset(0)
+    info = stepped.raw(1)[1]["b"]
+    assert info["neighbors"] == ["c", None]
+    assert info["position"].tolist() == [8, 9]
