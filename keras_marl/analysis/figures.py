@@ -60,11 +60,6 @@ def add_legend(drawn: Figure, entries: Mapping[str, Any], columns: int = 4) -> N
     drawn.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=columns)
 
 
-def final_scores(group: Group) -> np.ndarray:
-    """Each run's mean over the last tenth of its epochs."""
-    return np.array([y[-max(len(y) // 10, 1) :].mean() for _, y in group.curves])
-
-
 def learning_curves(
     path: Path,
     title: str,
@@ -108,7 +103,7 @@ def _band(axes: Any, group: Group, shade: str, smoothing: int) -> Any:
 
 
 def _final_score(axes: Any, group: Group, index: int) -> None:
-    scores = final_scores(group)
+    scores = np.array([statistics.final_score(y) for _, y in group.curves])
     value, low, high = statistics.interquartile_estimate(scores)
     if len(scores) > 1:
         axes.plot([index - 0.2] * len(scores), scores, ".", color=color(index), alpha=0.5)

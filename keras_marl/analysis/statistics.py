@@ -67,6 +67,13 @@ def trailing_mean(values: np.ndarray, window: int) -> np.ndarray:
     return (sums[ends] - sums[starts]) / (ends - starts)
 
 
+def final_score(values: np.ndarray) -> float:
+    """The mean over the last tenth of a run's epochs, leaving out those that logged NaN."""
+    last = values[-math.ceil(len(values) / 10) :]
+    last = last[~np.isnan(last)]
+    return float(last.mean()) if len(last) else math.nan
+
+
 def _bootstrap(count: int, statistic: Callable[[np.ndarray], Any]) -> Estimate:
     """The percentile interval of `statistic(indices)`. Its seed is fixed, so a report repeats."""
     value = float(statistic(np.arange(count))) if count else math.nan

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from keras_marl.analysis.statistics import final_score
 from keras_marl.callbacks import monitors
 from keras_marl.experiments import training
 from keras_marl.experiments.runs import Run, is_run, write_record
 from keras_marl.experiments.trials import Trial
-from keras_marl.rollout.ledger import mean
 from keras_marl.saving import atomic, tables
 
 SUMMARY = "sweep.csv"
@@ -95,8 +95,7 @@ def run_trial(folder: Path, trial: Trial, **options: Any) -> Run:
 
 def score(run: Run) -> float:
     """The mean of the monitored log over the last tenth of the epochs so far."""
-    values = run.metrics().get(run.settings["monitor"], np.zeros(0))
-    return mean(values[-math.ceil(len(values) / 10) :])
+    return final_score(run.metrics().get(run.settings["monitor"], np.zeros(0)))
 
 
 def sign(trial: Trial) -> int:
