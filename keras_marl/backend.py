@@ -186,21 +186,30 @@ def gradients(
 
 
 def product(rows: Tensor, kernel: Tensor) -> Tensor:
-    """`rows @ kernel`, with a gradient that suits a kernel of few columns.
+    """`rows @ kernel`, with the kernel's gradient in the form that XLA computes quickest.
 
-    XLA is five times as quick with the short side of a result first, so it is transposed after.
+    That is with the short side of the result first, and for a single matrix, from an operand that
+    has been transposed beforehand.
     """
+    single, narrow = len(kernel.shape) == 2, kernel.shape[-1] < 16
+
+    def summed(left: Tensor, right: Tensor) -> Tensor:
+        if single:
+            return tf.matmul(barrier(tf.transpose(left)), right)
+        return tf.matmul(left, right, transpose_a=True)
 
     @tf.custom_gradient
     def multiply(rows: Tensor, kernel: Tensor) -> tuple[Tensor, Callable[[Tensor], Any]]:
         def gradient(above: Tensor) -> tuple[Tensor, Tensor]:
-            flipped = barrier(tf.matmul(above, rows, transpose_a=True))
-            return tf.matmul(above, kernel, transpose_b=True), tf.linalg.matrix_transpose(flipped)
+            below = tf.matmul(above, kernel, transpose_b=True)
+            if narrow:
+                return below, tf.linalg.matrix_transpose(barrier(summed(above, rows)))
+            return below, summed(rows, above)
 
         return tf.matmul(rows, kernel), gradient
 
-    narrow = _tracing.get() and 1 < kernel.shape[-1] < 16
-    return (multiply if narrow else tf.matmul)(rows, tf.convert_to_tensor(kernel))
+    gains = _tracing.get() and kernel.shape[-1] > 1 and (single or narrow)
+    return (multiply if gains else tf.matmul)(rows, tf.convert_to_tensor(kernel))
 
 
 def reinterpret(values: Tensor, dtype: str) -> Tensor:

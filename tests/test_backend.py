@@ -51,6 +51,25 @@ def test_loops_and_their_gradients(wrap):
     }
 
 
+@pytest.mark.parametrize("stack", [(), (3,)])
+@pytest.mark.parametrize("columns", [1, 5, 16])
+def test_a_product_has_the_gradients_of_a_plain_one(stack, columns):
+    draw = np.random.default_rng(0).normal
+    shapes = [(7, 4), (4, columns), (7, columns)]
+    rows, kernel, above = (draw(size=(*stack, *shape)).astype("float32") for shape in shapes)
+    variables = [keras.Variable(rows), keras.Variable(kernel)]
+
+    def loss():
+        product = backend.product(*map(ops.convert_to_tensor, variables))
+        return ops.sum(product * above), product
+
+    found = backend.compile(lambda: backend.gradients(loss, variables))()
+    (for_rows, for_kernel), product = backend.to_numpy(found)
+    assert_allclose(product, rows @ kernel, atol=1e-5)
+    assert_allclose(for_rows, above @ kernel.swapaxes(-1, -2), atol=1e-5)
+    assert_allclose(for_kernel, rows.swapaxes(-1, -2) @ above, atol=1e-5)
+
+
 def test_draws_are_the_same_compiled_and_eager():
     def draw(key):
         random = backend.Random(key)

@@ -9,7 +9,7 @@ import keras
 from gymnasium import spaces
 from keras import ops
 
-from keras_marl import checks
+from keras_marl import backend, checks
 from keras_marl.models.cloning import clone
 from keras_marl.models.network import (
     Encoder,
@@ -47,9 +47,7 @@ class MLP(Network):
         self, observations: Tensor, memory: Tensor, context: Tensor, links: Tensor
     ) -> tuple[Tensor, Tensor]:
         features = join([self.encoder(observations) if self.encoder else observations, context])
-        for layer in self.hidden:
-            features = layer(features)
-        return features, None
+        return self._run_hidden(features, lambda weight: weight(self)), None
 
     def stacks_with(self, other: Network) -> bool:
         def outline(network: Network) -> tuple[Any, ...]:
@@ -61,13 +59,18 @@ class MLP(Network):
         return ours and self.encoder is None and outline(self) == outline(other)
 
     def run_stacked(self, inputs: Tensor, read: Read) -> Tensor:
-        def run_layer(index: int, features: Tensor) -> Tensor:
-            product = ops.matmul(features, read(lambda network: network.hidden[index].kernel))
+        return self.run_head(self._run_hidden(inputs, read), read)
+
+    def _run_hidden(self, features: Tensor, read: Read) -> Tensor:
+        def run_layer(index: int, inputs: Tensor) -> Tensor:
+            if not self.hidden[index].built:
+                self.hidden[index].build(inputs.shape)
+            product = backend.product(inputs, read(lambda network: network.hidden[index].kernel))
             return self.activation(product + read(lambda network: network.hidden[index].bias))
 
         for index in range(len(self.hidden)):
-            inputs = run_layer(index, inputs)
-        return self.run_head(inputs, read)
+            features = run_layer(index, features)
+        return features
 
 
 @register
