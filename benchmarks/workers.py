@@ -57,7 +57,7 @@ def bare(seconds: float) -> float:
 @click.command(help=__doc__)
 @click.option("--seconds", default=5.0, help="How long each run is timed.")
 @click.option("--repeats", default=3)
-@click.option("--num-envs", default=64, help="The mpe2 envs that PPO learns from.")
+@click.option("--num-envs", default=128, help="The mpe2 envs that PPO learns from.")
 def main(seconds: float, repeats: int, num_envs: int) -> None:
     slow = MultiAgentTrainer(PPO(rollout_length=16), seed=0)
     spread = MultiAgentTrainer(PPO(share_parameters=True), seed=0)
