@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from keras_marl.envs.adapters.groups import SeparateEnvs
 from keras_marl.rollout.workers.board import Board
 from keras_marl.rollout.workers.shipping import Factory
 from keras_marl.types import EnvSpec
+
+_LONGEST_VIGIL = 0.005  # seconds
 
 
 class Job(NamedTuple):
@@ -59,7 +62,7 @@ def _work(connection: Connection, resources: contextlib.ExitStack) -> None:
         raise ValueError("The function made an env with other agents or spaces in this worker.")
     envs.group = SeparateEnvs(envs.drivers, job.own.start)
     board = Board(job.spec, job.num_envs, job.board)
-    while order := connection.recv():
+    for order in _orders(connection):
         envs.with_state = order.with_state
         metrics: dict[str, Any] = {}
         if order.seed is None:
@@ -70,6 +73,19 @@ def _work(connection: Connection, resources: contextlib.ExitStack) -> None:
             board.write(job.own, envs.reset(order.seed))
         raw = [envs.raw(index) for index in range(envs.num_envs)] if order.with_raw else []
         connection.send((metrics, raw))
+
+
+def _orders(connection: Connection) -> Iterator[Order]:
+    """Stays awake for the next order, since a core that has gone idle is slow to come back.
+
+    It waits no longer than the last order took, so that cheap envs leave the trainer its cores.
+    """
+    while order := connection.recv():
+        started = time.thread_time()
+        yield order
+        deadline = time.monotonic() + min(time.thread_time() - started, _LONGEST_VIGIL)
+        while time.monotonic() < deadline and not connection.poll():
+            os.sched_yield()
 
 
 def _end_with(parent: int) -> None:
