@@ -155,6 +155,10 @@ def attention() -> None:
     metrics = ("success", "episode_length")
     for task, steps in {"coverage": 1_500_000, "formation": 1_500_000, "line": 2_000_000}.items():
         compare(task, Experiment(task, None, steps, metrics), attention=team)
+    # At a constant rate, a team that has learned `line` can lose a tenth of its success again.
+    falling = keras.optimizers.schedules.CosineDecay(1e-3, decay_steps=16_000, alpha=0.02)
+    settling = PPO(actor=AttentionActor(units=32, rounds=2), learning_rate=falling)
+    compare("line", EXPERIMENTS["line/attention"], falling_rate=settling)
 
     def at_every_size(trainer: MultiAgentTrainer) -> dict[str, tuple[Any, ...]]:
         return {f"N={n}": (trainer, envs.make("coverage", N=n), {}) for n in range(2, 9)}
