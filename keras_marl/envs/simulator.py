@@ -209,7 +209,7 @@ class SteppedSimulator:
         view = backend.to_numpy(self.simulation.view)
         observations: dict[str, Any] = {}
         infos: dict[str, Any] = {}
-        for member in np.flatnonzero(view.alive[index]):
+        for member in np.flatnonzero(view.alive[index]).tolist():
             agent, layout = self.spec.agents[member], self.spec.observations[member]
             observations[agent] = layout.unflatten(view.observations[index, member])
             infos[agent] = whereabouts(self.spec, view, index, member)
